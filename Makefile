@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint schemas benchmark soak
+
+demo: .venv/installed
+	$(BIN)/bandit-worker demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+schemas: .venv/installed
+	$(BIN)/python -m bandit_worker.messages.schemas schemas
+
+benchmark: .venv/installed-dev
+	$(BIN)/python -m benchmarks.throughput
+
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.soak
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,21 @@
+"""Multi-armed bandits on Kafka: join impressions with clicks, learn, and publish a policy."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bandit_worker.config import Config
+    from bandit_worker.engine import Engine
+    from bandit_worker.errors import BanditError
+    from bandit_worker.messages.policy import Policy
+
+__all__ = ["BanditError", "Config", "Engine", "Policy"]
+
+_MODULES = {"BanditError": "errors", "Config": "config", "Engine": "engine", "Policy": "messages.policy"}
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that a program which only reads policies does not load numba.
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,3 @@
+from bandit_worker.cli.main import main
+
+main()

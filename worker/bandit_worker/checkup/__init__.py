@@ -1,0 +1,1 @@
+"""What a sample of real events says about a config."""

@@ -1,0 +1,9 @@
+"""One line of `check`'s report."""
+
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "note", "problem", ""]
+    """A problem would stop the worker or leave it nothing to learn from. "" adds detail to the line before."""
+    text: str

@@ -1,0 +1,125 @@
+"""One function for each command. Its docstring is its help."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from threading import Event, Timer
+
+from bandit_worker.errors import BanditError
+
+logger = logging.getLogger(__name__)
+
+_STOP_WITHIN_S = 15
+
+
+def demo(seconds: int, plot: Path, in_process: bool) -> None:
+    """Watch the whole loop with simulated visitors."""
+    from bandit_worker.demo.show import run_demo
+
+    if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(plot.parent, os.W_OK):
+        raise BanditError(
+            f"Cannot save {plot}. Give --plot a .png, .svg or .pdf file in a folder that you can write to."
+        )
+    run_demo(seconds, plot, in_process)
+
+
+def kafka(port: int, data: Path | None) -> None:
+    """Run a local Apache Kafka for trying things out."""
+    from bandit_worker.kafka.local import LocalKafka
+
+    with (
+        suppress(KeyboardInterrupt),
+        tempfile.TemporaryDirectory(prefix="bandit-kafka-") as scratch,
+        LocalKafka(data or Path(scratch), port) as broker,
+    ):
+        print(f"Kafka is ready at {broker.address}. Press Ctrl-C to stop it.", flush=True)
+        while broker.is_running:
+            time.sleep(0.5)
+        raise BanditError("Kafka stopped by itself. With --data, its log stays in that folder.")
+
+
+def run(config: Path) -> None:
+    """Run the worker."""
+    stopping = Event()
+
+    def give_up() -> None:
+        logger.warning("Stopped without handing over, since Kafka did not answer. Nothing is lost.")
+        os._exit(0)
+
+    def stop(*_signal: object) -> None:
+        stopping.set()
+        timer = Timer(_STOP_WITHIN_S, give_up)
+        timer.daemon = True
+        timer.start()
+
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
+    from bandit_worker.config import Config
+
+    settings = Config.load(config)
+    from bandit_worker.service import Service
+
+    Service(settings, stopping).run()
+
+
+def check(config: Path) -> int:
+    """Check the config, the connection, the topics and a sample of events. Changes nothing."""
+    from bandit_worker.checkup.survey import run_checks
+    from bandit_worker.cli.text import print_findings
+    from bandit_worker.config import Config
+
+    return print_findings(run_checks(Config.load(config)))
+
+
+def status(config: Path, json: bool) -> None:
+    """Show the current policies and counts."""
+    from bandit_worker.cli.text import print_status
+    from bandit_worker.config import Config
+    from bandit_worker.kafka.store import KafkaStore
+    from bandit_worker.runtime.status import read_status
+
+    settings = Config.load(config)
+    with KafkaStore(settings.kafka) as store:
+        print_status(read_status(settings, store), json)
+
+
+def play(config: Path, recording: Path, append: bool) -> None:
+    """Write a recording to the input topics."""
+    from bandit_worker.config import Config
+    from bandit_worker.recordings.play import play as play_recording
+
+    settings = Config.load(config)
+    written = play_recording(settings, recording, append)
+    print(
+        f"Wrote {written['impressions']:,} records to {settings.kafka.impressions_topic} "
+        f"and {written['clicks']:,} to {settings.kafka.clicks_topic}."
+    )
+
+
+def replay(config: Path, recording: Path, json: bool) -> None:
+    """Run the worker's logic over a recording. Publishes nothing."""
+    from bandit_worker.checkup.rejections import Rejections
+    from bandit_worker.cli.text import print_status, printable
+    from bandit_worker.config import Config
+    from bandit_worker.recordings.replay import replay as replay_recording
+
+    rejections = Rejections()
+    print_status(replay_recording(Config.load(config), recording, rejections.add), json)
+    for count, letter in rejections.commonest():
+        print(
+            printable(f"{count:,} invalid, such as line {letter.offset} of {letter.topic}: {letter.reason}"),
+            file=sys.stderr,
+        )
+
+
+def import_log(log_format: str, file: Path, recording: Path) -> None:
+    """Convert a public log into a recording, with a config that fits it."""
+    from bandit_worker.recordings.obd import import_obd
+
+    impressions, clicks = {"obd": import_obd}[log_format](file, recording)
+    print(f"Wrote {impressions:,} impressions, {clicks:,} clicks and bandit.toml to {recording}.")

@@ -1,0 +1,92 @@
+"""Parses the arguments, and runs a command. Each command imports what it needs, so that `--help` is quick."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from bandit_worker.cli import commands
+from bandit_worker.errors import BanditError
+
+
+def _between(least: int, most: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be between {least} and {most}")
+        return int(text)
+
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bandit-worker",
+        description="Reads impressions and clicks from Kafka, and publishes a bandit policy.",
+    )
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(
+        name: str, function: Callable[..., int | None], *paths: str, json: bool = False
+    ) -> argparse.ArgumentParser:
+        command = choices.add_parser(name, help=function.__doc__, description=function.__doc__)
+        command.set_defaults(function=function)
+        meanings = {
+            "config": "the TOML file",
+            "recording": "a folder with impressions.jsonl and clicks.jsonl",
+        }
+        for path in paths:
+            command.add_argument(path, type=Path, metavar=path.upper(), help=meanings[path])
+        if json:
+            command.add_argument("--json", action="store_true", help="print one JSON document")
+        command.add_argument(
+            "-v", "--verbose", action="store_true", help="also log the Kafka client's warnings"
+        )
+        return command
+
+    demo = add("demo", commands.demo)
+    demo.add_argument(
+        "--seconds", type=_between(2, 3600), default=20, help="how long visitors come (default: 20)"
+    )
+    demo.add_argument("--plot", type=Path, default=Path("bandit-demo.png"), help="default: bandit-demo.png")
+    demo.add_argument("--in-process", action="store_true", help="do without Kafka")
+    kafka = add("kafka", commands.kafka)
+    kafka.add_argument(
+        "--port", type=_between(0, 65535), default=9092, help="default: 9092; 0 picks a free one"
+    )
+    kafka.add_argument(
+        "--data", type=Path, help="keep the topics in this folder (default: delete them on exit)"
+    )
+    add("run", commands.run, "config")
+    add("check", commands.check, "config")
+    add("status", commands.status, "config", json=True)
+    play = add("play", commands.play, "config", "recording")
+    play.add_argument("--append", action="store_true", help="write even if the topics hold data")
+    add("replay", commands.replay, "config", "recording", json=True)
+    importer = add("import", commands.import_log)
+    importer.add_argument("log_format", choices=["obd"], help="obd: the Open Bandit Dataset")
+    importer.add_argument("file", type=Path, metavar="FILE")
+    importer.add_argument("recording", type=Path, metavar="RECORDING", help="the folder to create")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    arguments = vars(_parser().parse_args(argv))
+    function = arguments.pop("function")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("bandit_worker").setLevel(logging.INFO)
+    logging.getLogger("kafka").propagate = arguments.pop("verbose")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
+    try:
+        sys.exit(function(**arguments))
+    except BanditError as error:
+        sys.exit(f"error: {error}")
+    except BrokenPipeError:
+        os._exit(1)  # the reader has gone, so even the last flush would fail
+    except OSError as error:
+        sys.exit(f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,82 @@
+"""Results as text for a terminal."""
+
+import sys
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.table import Table
+
+from bandit_worker.checkup.finding import Finding
+from bandit_worker.formats.outcomes import OUTCOMES
+from bandit_worker.messages.policy import Policy
+from bandit_worker.messages.status import Status
+
+_MOST_ARMS = 20
+_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red", "": ""}
+
+
+def printable(text: str) -> str:
+    """Names come from events, and must not be able to steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _console() -> Console:
+    return Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 400)
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column(first, overflow="fold")
+    for name in others:
+        table.add_column(name, justify="right", no_wrap=True)
+    return table
+
+
+def _print_policy(console: Console, policy: Policy) -> None:
+    console.print(
+        f"{printable(policy.experiment)}: {policy.policy}, version {policy.version}, "
+        f"estimated regret {policy.estimated_regret:,.1f}",
+        style="bold",
+    )
+    table = _table("arm", "weight", "impressions", "clicks", "mean", "95% interval", "P(best)")
+    for arm in sorted(policy.arms, key=lambda arm: (-arm.weight, -arm.impressions))[:_MOST_ARMS]:
+        totals = (f"{arm.weight:.1%}", f"{arm.impressions:,}", f"{arm.clicks:,}")
+        beliefs = (f"{arm.mean:#.3g}", "{:#.3g} to {:#.3g}".format(*arm.interval), f"{arm.p_best:.1%}")
+        table.add_row(printable(arm.arm), *totals, *beliefs)
+    console.print(table)
+    if len(policy.arms) > _MOST_ARMS:
+        console.print(f"and {len(policy.arms) - _MOST_ARMS:,} more arms, which --json lists")
+    console.print()
+
+
+def print_status(status: Status, as_json: bool) -> None:
+    if as_json:
+        print(status.model_dump_json(ensure_ascii=True))
+    else:
+        console = _console()
+        for policy in status.policies:
+            _print_policy(console, policy)
+        if not status.policies:
+            console.print("No experiment has a policy yet.\n")
+        table = _table("", "read", *OUTCOMES)
+        for stream, counts in status.events:
+            numbers = dict(counts)
+            table.add_row(
+                stream, *(f"{numbers[name]:,}" if name in numbers else "" for name in ("read", *OUTCOMES))
+            )
+        console.print(table)
+    for warning in status.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def print_findings(findings: Iterable[Finding]) -> int:
+    """Returns the exit status."""
+    console, problems = _console(), 0
+    for finding in findings:
+        console.print(f"{finding.level:<8}", style=_STYLES[finding.level], end="")
+        console.print(printable(finding.text), soft_wrap=True)
+        problems += finding.level == "problem"
+    console.print(
+        f"\nFix {problems} problem{'s' * (problems > 1)} before running." if problems else "\nReady to run."
+    )
+    return min(problems, 1)

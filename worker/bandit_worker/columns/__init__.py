@@ -1,0 +1,1 @@
+"""Compiled building blocks for working on many rows at once."""

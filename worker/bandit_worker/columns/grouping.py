@@ -1,0 +1,81 @@
+"""Group-by and split for tables."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from bandit_worker.columns.hashing import scramble
+from bandit_worker.columns.kernel import Floats, Ints, Table, as_matrix, kernel
+
+SUM, SUM_FLOATS, LEAST, GREATEST = range(4)
+
+
+def combine(table: Table, reductions: Ints) -> Table:
+    """One row for each distinct key, in order of first appearance. Overwrites `table`.
+
+    The last fields are reduced as `reductions` says; those before them are the key.
+    """
+    matrix = as_matrix(table)
+    slots = np.zeros(1 << (2 * len(table)).bit_length(), np.int64)
+    return table[: _combine(matrix, matrix.view(np.float64), reductions, slots)]
+
+
+def split(table: Table, field: str, parts: int) -> list[Table]:
+    """The rows by `field` modulo `parts`, each part in the original order."""
+    if parts == 1:
+        return [table]
+    ordered, ends = np.empty_like(table), np.zeros(parts + 1, np.int64)
+    _split(as_matrix(table), (table.dtype.names or ()).index(field), as_matrix(ordered), ends)
+    return [ordered[start:end] for start, end in pairwise([0, *ends[:-1].tolist()])]
+
+
+@kernel
+def _same_key(matrix: Ints, one: int, other: int, keys: int) -> bool:
+    difference = 0
+    for column in range(keys):
+        difference |= matrix[one, column] ^ matrix[other, column]
+    return difference == 0
+
+
+@kernel
+def _combine(matrix: Ints, floats: Floats, reductions: Ints, slots: Ints) -> int:
+    keys, mask, groups = matrix.shape[1] - len(reductions), len(slots) - 1, 0
+    for row in range(len(matrix)):
+        digest = 0
+        for column in range(keys):
+            digest = digest * 1_000_003 + matrix[row, column]
+        slot = scramble(digest) & mask
+        while slots[slot] and not _same_key(matrix, slots[slot] - 1, row, keys):
+            slot = (slot + 1) & mask
+        if not slots[slot]:
+            for column in range(matrix.shape[1]):
+                matrix[groups, column] = matrix[row, column]
+            groups += 1
+            slots[slot] = groups
+            continue
+        group = slots[slot] - 1
+        for column in range(keys, matrix.shape[1]):
+            reduction = reductions[column - keys]
+            if reduction == SUM:
+                matrix[group, column] += matrix[row, column]
+            elif reduction == SUM_FLOATS:
+                floats[group, column] += floats[row, column]
+            elif reduction == LEAST:
+                matrix[group, column] = min(matrix[group, column], matrix[row, column])
+            else:
+                matrix[group, column] = max(matrix[group, column], matrix[row, column])
+    return groups
+
+
+@kernel
+def _split(matrix: Ints, by: int, ordered: Ints, cursors: Ints) -> None:
+    parts = len(cursors) - 1
+    for row in range(len(matrix)):
+        cursors[matrix[row, by] % parts + 1] += 1
+    for part in range(parts):
+        cursors[part + 1] += cursors[part]
+    for row in range(len(matrix)):
+        part = matrix[row, by] % parts
+        for column in range(matrix.shape[1]):
+            ordered[cursors[part], column] = matrix[row, column]
+        cursors[part] += 1

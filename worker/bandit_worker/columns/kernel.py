@@ -1,0 +1,49 @@
+"""The one way that functions are compiled."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Bools = NDArray[np.bool_]
+Table = NDArray[Any]  # one-dimensional, with named fields
+Row = Any  # one item of a table
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile, and cache on disk. A kernel cannot allocate: its caller passes the output arrays.
+
+    That switches off numba's reference counting, which otherwise costs more than the work in calls
+    made for each row. The cache notices changes only to a kernel's own file: after editing one that
+    others call, delete the `__pycache__` folders.
+    """
+    return cast(_Function, njit(cache=True, error_model="numpy", _nrt=False)(function))
+
+
+def table_type(*names: str, floats: tuple[str, ...] = ()) -> np.dtype[Any]:
+    """A row of 8-byte fields: the integers, then the floats."""
+    return np.dtype([(name, "<i8") for name in names] + [(name, "<f8") for name in floats])
+
+
+def as_matrix(table: Table) -> Ints:
+    """The same memory as [row, field] integers, which one kernel can handle for every table."""
+    return table.view(np.int64).reshape(len(table), table.itemsize // 8)
+
+
+def concatenate(tables: list[Table], dtype: np.dtype[Any]) -> Table:
+    """As `np.concatenate`, which copies named fields one at a time and is several times slower."""
+    if len(tables) == 1:
+        return tables[0]
+    return np.concatenate([np.empty(0, np.int64), *(table.view(np.int64) for table in tables)]).view(dtype)
+
+
+def as_bytes(data: bytes | memoryview) -> Bytes:
+    """A read-only view, so that each kernel is compiled for one type of buffer."""
+    return np.frombuffer(memoryview(data).toreadonly(), np.uint8)

@@ -1,0 +1,5 @@
+"""The TOML config."""
+
+from bandit_worker.config.root import Config
+
+__all__ = ["Config"]

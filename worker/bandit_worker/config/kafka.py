@@ -1,0 +1,125 @@
+"""`[kafka]`: the cluster, how to sign in to it, and the topics."""
+
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, SecretStr, StringConstraints, field_validator, model_validator
+
+from bandit_worker.config.durations import Duration
+from bandit_worker.config.section import Section
+
+TopicName = Annotated[str, StringConstraints(pattern=r"^[a-zA-Z0-9._-]{1,230}$")]
+_UPPER_CASE = BeforeValidator(lambda text: text.upper() if isinstance(text, str) else text)
+
+
+class KafkaConfig(Section):
+    bootstrap_servers: str = "localhost:9092"
+    """One or more host:port, separated by commas."""
+    group: TopicName = "bandit-worker"
+    """The consumer group, and the prefix of the internal topics."""
+    impressions_topic: TopicName = "impressions"
+    clicks_topic: TopicName = "clicks"
+    policies_topic: TopicName = "policies"
+    dead_letters_topic: TopicName = "dead-letters"
+    shards: Annotated[int, Field(ge=1, le=256)] = 8
+    """How many workers can share the join. Read only when the shuffle topic is created."""
+    session_timeout: Duration = timedelta(seconds=10)
+    """How long a silent worker keeps its partitions."""
+
+    security_protocol: Annotated[Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"], _UPPER_CASE] = (
+        "PLAINTEXT"
+    )
+    ssl_cafile: Path | None = None
+    """The authority that signed the brokers' certificates. Left out, the system's are trusted."""
+    ssl_certfile: Path | None = None
+    """This worker's certificate, for mutual TLS."""
+    ssl_keyfile: Path | None = None
+    ssl_password: SecretStr | None = None
+    """Unlocks the key file."""
+    ssl_password_file: Path | None = None
+    sasl_mechanism: (
+        Annotated[Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"], _UPPER_CASE] | None
+    ) = None
+    sasl_username: str | None = None
+    sasl_password: SecretStr | None = None
+    sasl_password_file: Path | None = None
+    sasl_token_provider: Annotated[str, StringConstraints(pattern=r"^[\w.]+:[\w.]+$")] | None = None
+    """For OAUTHBEARER: "module:function", called without arguments for each new token."""
+
+    @property
+    def shares_one_topic(self) -> bool:
+        return self.impressions_topic == self.clicks_topic
+
+    @property
+    def input_topics(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.impressions_topic, self.clicks_topic)))
+
+    @property
+    def shuffle_topic(self) -> str:
+        return f"{self.group}-shuffle"
+
+    @property
+    def evidence_topic(self) -> str:
+        return f"{self.group}-evidence"
+
+    @property
+    def snapshots_topic(self) -> str:
+        return f"{self.group}-snapshots"
+
+    @property
+    def status_topic(self) -> str:
+        return f"{self.group}-status"
+
+    @property
+    def internal_topics(self) -> tuple[str, ...]:
+        return (self.shuffle_topic, self.evidence_topic, self.snapshots_topic, self.status_topic)
+
+    @property
+    def all_topics(self) -> tuple[str, ...]:
+        return (*self.input_topics, self.policies_topic, self.dead_letters_topic, *self.internal_topics)
+
+    @field_validator("bootstrap_servers", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _host_port_pairs(cls, servers: object) -> str:
+        pairs = [
+            str(each).strip() for each in (servers if isinstance(servers, list) else str(servers).split(","))
+        ]
+        found = [re.fullmatch(r"(?:[\w.-]+|\[[\w:.%]+\])(?::(\d{1,5}))?", pair) for pair in pairs]
+        if not found or not all(match and int(match[1] or 0) < 65536 for match in found):
+            raise ValueError('write host:port pairs without a scheme, as in "kafka-1:9092,kafka-2:9092"')
+        return ",".join(pairs)
+
+    @model_validator(mode="after")
+    def _check_topics_and_timeout(self) -> Self:
+        if len(set(self.all_topics)) < len(self.all_topics):
+            raise ValueError("two topics have the same name; only impressions and clicks may share one")
+        if not timedelta(seconds=1) <= self.session_timeout <= timedelta(minutes=1):
+            raise ValueError("session_timeout must be between 1s and 1m")
+        return self
+
+    @model_validator(mode="after")
+    def _check_security(self) -> Self:
+        given = [key for key, value in self if value is not None]
+        for layer, remedy in (("SSL", "SSL or SASL_SSL"), ("SASL", "SASL_SSL or SASL_PLAINTEXT")):
+            unused = [key for key in given if key.startswith(f"{layer.lower()}_")]
+            if unused and layer not in self.security_protocol:
+                raise ValueError(
+                    f"{unused[0]} is set but would not be used; set security_protocol to {remedy}"
+                )
+        for secret in ("ssl_password", "sasl_password"):
+            if secret in given and f"{secret}_file" in given:
+                raise ValueError(f"set {secret} or {secret}_file, not both")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_keyfile needs ssl_certfile")
+        if "SASL" not in self.security_protocol:
+            return self
+        if self.sasl_mechanism is None:
+            raise ValueError("set sasl_mechanism to PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER")
+        if self.sasl_mechanism == "OAUTHBEARER":
+            if not self.sasl_token_provider:
+                raise ValueError('OAUTHBEARER needs sasl_token_provider = "module:function"')
+        elif not self.sasl_username or not (self.sasl_password or self.sasl_password_file):
+            raise ValueError("set sasl_username, and sasl_password_file or BANDIT_KAFKA__SASL_PASSWORD")
+        return self

@@ -1,0 +1,101 @@
+"""The whole config, and loading it from a file and the environment."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, StringConstraints, ValidationError, model_validator
+
+from bandit_worker.config.durations import Duration
+from bandit_worker.config.environment import with_environment
+from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.config.fields import FieldsConfig
+from bandit_worker.config.kafka import KafkaConfig
+from bandit_worker.config.section import Section, suggestion
+from bandit_worker.errors import ConfigError
+from bandit_worker.limits import MAX_NAME_LENGTH
+from bandit_worker.messages.problems import describe_problems
+
+ExperimentName = Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME_LENGTH)]
+
+
+class MetricsConfig(Section):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 9464
+    """0 picks a free port."""
+
+
+class Config(Section):
+    """The settings of a worker. Read one with `Config.load`."""
+
+    publish_interval: Duration = timedelta(seconds=1)
+    """The mini-batch: learn and publish this often, if anything changed."""
+    allowed_lateness: Duration = timedelta(minutes=15)
+    """How far one slow producer may trail the others in a partition."""
+    max_outage: Duration = timedelta(hours=1)
+    """How long a partition or topic may fall silent and still have its backlog counted."""
+    max_pending_events: Annotated[int, Field(ge=1, le=2_000_000_000)] = 100_000_000
+    """The most events that one worker holds in memory for the join."""
+    default_experiment: ExperimentName | None = None
+    """The experiment of impressions that name none."""
+    kafka: KafkaConfig = KafkaConfig()
+    metrics: MetricsConfig = MetricsConfig()
+    fields: FieldsConfig = FieldsConfig()
+    experiments: dict[ExperimentName, ExperimentConfig] = Field(default_factory=dict)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a TOML file, and let `BANDIT_*` environment variables override it."""
+        try:
+            table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+        except UnicodeDecodeError:
+            raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        except tomllib.TOMLDecodeError as error:
+            raise ConfigError(f"{path} is not valid TOML: {error}.") from None
+        table, variables = with_environment(table, os.environ, cls.model_fields.keys() - {"experiments"})
+        return cls.from_table(table, origin=", ".join([str(path), *variables]))
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any], origin: str = "config") -> Self:
+        """Build a config from what a TOML parser would return."""
+        try:
+            return cls.model_validate(table)
+        except ValidationError as error:
+            raise ConfigError(f"{origin}: {describe_problems(error)}") from None
+
+    @property
+    def untagged_experiment(self) -> str | None:
+        """Where impressions without an `experiment` go, if anywhere."""
+        return self.default_experiment or (
+            next(iter(self.experiments)) if len(self.experiments) == 1 else None
+        )
+
+    def check_replaces(self, running: "Config") -> None:
+        """Refuse a change that would turn impressions without an `experiment` into dead letters."""
+        if running.untagged_experiment and not self.untagged_experiment:
+            raise ConfigError(
+                f"Impressions that name no experiment go to {running.untagged_experiment!r} now, and would "
+                "have nowhere to go. Set default_experiment."
+            )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.experiments:
+            raise ValueError("there is no experiment; add a table such as [experiments.home-banner]")
+        if self.default_experiment and self.default_experiment not in self.experiments:
+            hint = suggestion(self.default_experiment, list(self.experiments))
+            raise ValueError(f"default_experiment {self.default_experiment!r} has no table; {hint}")
+        if self.publish_interval < timedelta(milliseconds=10):
+            raise ValueError("publish_interval must be at least 10ms")
+        if self.kafka.shares_one_topic and not self.fields.kind:
+            raise ValueError(
+                'impressions and clicks share a topic; add [fields.kind] with path = "..." to tell them apart'
+            )
+        if self.fields.kind and not self.kafka.shares_one_topic:
+            raise ValueError("[fields.kind] is for one shared topic; give both input topics the same name")
+        return self

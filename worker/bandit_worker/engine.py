@@ -1,0 +1,109 @@
+"""The worker's logic without Kafka: the three stages, called in a row."""
+
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from bandit_worker.config import Config
+from bandit_worker.config.section import suggestion
+from bandit_worker.errors import NoPolicyError
+from bandit_worker.formats.evidence import Tick
+from bandit_worker.ingest.decoder import Decoder
+from bandit_worker.ingest.frames import as_json
+from bandit_worker.ingest.outbox import Cursor, Outbox
+from bandit_worker.ingest.records import Records, Rows
+from bandit_worker.join.shard import Shard
+from bandit_worker.learn.learner import Learner, configure_record
+from bandit_worker.messages.dead_letter import DeadLetter
+from bandit_worker.messages.events import STREAMS, Stream
+from bandit_worker.messages.policy import Policy
+from bandit_worker.messages.status import EventCounts, Status
+from bandit_worker.units import micros
+
+
+class Engine:
+    """Joins and learns in this process, as a worker with one partition for each stream would."""
+
+    def __init__(self, config: Config) -> None:
+        self._outbox = Outbox({source: Cursor() for source in range(len(STREAMS))})
+        self._shard, self._learner = Shard(0), Learner(shards=1)
+        self._rows_given = dict.fromkeys(STREAMS, 0)
+        self._policies: dict[str, Policy | None] = {}
+        self._adopt(config)
+
+    def configure(self, config: Config) -> None:
+        """Change the config, keeping what has been learned. Open windows keep their length."""
+        config.check_replaces(self._config)
+        self._adopt(config)
+
+    def process(self, impressions: Any = None, clicks: Any = None) -> list[DeadLetter]:
+        """Count one mini-batch, and return its invalid rows.
+
+        Each argument is a list of dicts, or anything else that `polars.DataFrame` accepts.
+        """
+        given = {"impressions": as_json(impressions), "clicks": as_json(clicks)}
+        rows, letters, now = {}, [], time.time_ns() // 1000
+        for source, stream in enumerate(STREAMS):
+            first = self._rows_given[stream]
+            self._rows_given[stream] += len(given[stream])
+            records = Records.without_kafka(stream, given[stream], np.arange(first, self._rows_given[stream]))
+            decoded = [self._decoder.decode(stream, source, chunk, now) for chunk in records.chunks()]
+            rows[stream] = Rows.merge([each for each, _ in decoded])
+            letters += [letter for _, each in decoded for letter in each]
+        return letters + self.process_rows(rows)
+
+    def process_rows(self, rows: Mapping[Stream, Rows]) -> list[DeadLetter]:
+        """As `process`, for rows that are decoded already. Returns those that only the join finds invalid."""
+        outbox = self._outbox
+        # Nothing is ever read twice here, so the rounds need no offsets.
+        for source, stream in enumerate(STREAMS):
+            outbox.add(source, rows[stream], end=0)
+            outbox.note_end(source)
+        for source in outbox.cursors:
+            outbox.note_end(source, outbox.newest_progress() - micros(self._config.max_outage))
+        (message,) = outbox.take_round(1, (1,) * len(STREAMS), self._config)
+        joined = self._shard.apply(message)
+        assert joined is not None
+        self._learner.apply(joined.evidence)
+        self._tick()
+        return [DeadLetter.model_validate_json(letter) for letter in joined.dead_letters]
+
+    def policy(self, experiment: str) -> Policy:
+        """The current policy. Raises `NoPolicyError`, a `LookupError`, if there is none."""
+        if experiment not in self._config.experiments:
+            hint = suggestion(experiment, list(self._config.experiments))
+            raise NoPolicyError(f"The config has no experiment {experiment!r}; {hint}")
+        if (policy := self._policy(experiment)) is None:
+            raise NoPolicyError(
+                f"{experiment!r} has no arm to serve yet. List its arms, or give it impressions."
+            )
+        return policy
+
+    @property
+    def events(self) -> EventCounts:
+        """What became of every row so far."""
+        return self._learner.tally().events
+
+    def status(self) -> Status:
+        """Every policy, and the counts."""
+        tally, policies = self._learner.tally(), map(self._policy, self._config.experiments)
+        return Status(policies=list(filter(None, policies)), events=tally.events, warnings=tally.warnings())
+
+    def _adopt(self, config: Config) -> None:
+        self._config, self._decoder = config, Decoder(config)
+        self._learner.apply(configure_record(config, revision=0))
+        self._tick()
+
+    def _tick(self) -> None:
+        self._learner.apply(Tick(author="", least_version=0))
+        for name in self._learner.changed:
+            self._policies.pop(name, None)
+        self._learner.changed.clear()
+
+    def _policy(self, name: str) -> Policy | None:
+        if name not in self._policies:
+            self._policies[name] = self._learner.policy(name, datetime.now(UTC))
+        return self._policies[name]

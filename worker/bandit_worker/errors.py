@@ -1,0 +1,21 @@
+"""Errors that a user can act on. The command line prints their message without a traceback."""
+
+
+class BanditError(Exception):
+    """Its message names the cause and the remedy."""
+
+
+class ConfigError(BanditError, ValueError):
+    """The config cannot be used."""
+
+
+class NoPolicyError(BanditError, LookupError):
+    """The experiment is unknown, or has no arm to serve yet."""
+
+
+class LogError(BanditError):
+    """Kafka did not do what was asked. Starting again from what is stored may succeed."""
+
+
+class StateError(BanditError):
+    """What is stored cannot give exact counts, so the worker must not go on."""

@@ -1,0 +1,35 @@
+"""What a shard stores so that it can be rebuilt by replaying the shuffle topic."""
+
+import msgspec
+
+from bandit_worker.columns.kernel import Table, table_type
+from bandit_worker.formats.envelope import Format
+from bandit_worker.formats.shuffle import HeldLetter
+
+# Indexed by source. Rows below `mark` have been applied; it is -1 until the source's first round.
+SOURCE = table_type("announced", "mark", "progress", "heard", "caught_up")
+STRAY = table_type("id_low", "first_offset", "expiry")
+STORED_ENTRY = table_type("id_low", "arm", "time", "id_high", "expiry_s", "window_ms", "position", "flags")
+
+
+class Bookmark(msgspec.Struct):
+    """A place in the shuffle partition, with all that a replay from there cannot work out."""
+
+    offset: int
+    sources: Table
+    watermark: int
+
+
+class Checkpoint(msgspec.Struct):
+    start: Bookmark
+    emitted: int
+    """Evidence for every earlier offset has been acknowledged."""
+    settled: int
+    """Every row before this offset has expired, or belongs to a stray."""
+    strays: Table
+    stray_entries: Table
+    stray_clicks: Table
+    stray_letters: list[HeldLetter]
+
+
+CHECKPOINT = Format[Checkpoint]("checkpoint", 1, Checkpoint)

@@ -1,0 +1,69 @@
+"""From the join to the learner: sums of what was accepted, and the records that steer learning."""
+
+import math
+
+import msgspec
+import numpy as np
+
+from bandit_worker.columns.kernel import Ints, Table, kernel, table_type
+from bandit_worker.formats.envelope import Format
+from bandit_worker.formats.shuffle import ArmNames
+
+# A cell sums the impressions of one arm whose times agree above the lowest `level` bits, or the clicks
+# on those impressions. `square` sums the squares of the impressions' whole rewards.
+_CELL = ("arm", "position", "holdout", "level", "bucket")
+IMPRESSION_CELL = table_type(*_CELL, "first", "last", "impressions")
+CLICK_CELL = table_type(*_CELL, "delay_bin", "clicks", floats=("reward", "square"))
+
+# The upper edges of the delay bins: half an octave apart, from 66 ms to past the longest window.
+DELAY_EDGES = 2.0 ** (16 + np.arange(52) / 2)
+_FINEST_LEVEL = 16
+
+
+@kernel
+def delay_bin(delay: int) -> int:
+    return max(math.ceil(2 * math.log2(max(delay, 1))) - 32, 0)
+
+
+@kernel
+def bucket_level(window: int) -> int:
+    """Cuts a window into 64 to 128 buckets."""
+    level = _FINEST_LEVEL
+    while window >> level >= 128:
+        level += 1
+    return level
+
+
+class Evidence(msgspec.Struct, tag="evidence"):
+    """All that one shuffle message changed."""
+
+    shard: int
+    offset: int
+    counts: Ints
+    """[stream, outcome]. A click that stops waiting takes one off WAITING."""
+    lost_offsets: int
+    click_clock: int
+    """Clicks up to this time have arrived, as far as can be told."""
+    frontier: int
+    """The newest progress of any input partition."""
+    impressions: Table
+    clicks: Table
+    names: ArmNames
+
+
+class Tick(msgspec.Struct, tag="tick"):
+    """Its offset is a policy version, under which only its author publishes."""
+
+    author: str
+    least_version: int
+
+
+class Configure(msgspec.Struct, tag="configure"):
+    """The experiments' settings as JSON. The highest revision holds."""
+
+    revision: int
+    experiments: dict[str, str]
+
+
+LearnerInput = Evidence | Tick | Configure
+EVIDENCE = Format[LearnerInput]("evidence", 1, LearnerInput)

@@ -1,0 +1,19 @@
+"""Which topics a group's state was built from. Offsets mean nothing in any others."""
+
+from bandit_worker.messages.versioned import Model, Versioned
+
+MANIFEST_KEY, TALLY_KEY = b"manifest", b"tally"
+COMMIT_MARK = '{"bandit_worker":'
+"""How the metadata of the worker's committed offsets begins."""
+
+
+class TopicIdentity(Model):
+    name: str
+    id: str | None
+    """Changes when a topic is deleted and created again. Brokers before Kafka 2.8 give none."""
+
+
+class Manifest(Versioned):
+    inputs: list[TopicIdentity]
+    internal: list[TopicIdentity]
+    shards: int

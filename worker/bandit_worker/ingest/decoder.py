@@ -1,0 +1,170 @@
+"""Records in; rows and dead letters out."""
+
+from functools import cache
+
+import numpy as np
+
+from bandit_worker.columns.grouping import LEAST, combine
+from bandit_worker.columns.kernel import Ints, Table, table_type
+from bandit_worker.config import Config
+from bandit_worker.formats.outcomes import IMPRESSIONS
+from bandit_worker.formats.shuffle import INVALID_ROW, HeldLetter
+from bandit_worker.ingest import extract
+from bandit_worker.ingest.extract import DEFERRED, VALID, Experiments, Extracted, Extractor
+from bandit_worker.ingest.kinds import KindSorter
+from bandit_worker.ingest.layout import Layout
+from bandit_worker.ingest.records import Records, Rows
+from bandit_worker.ingest.screen import within_limits
+from bandit_worker.ingest.tokens import token_text
+from bandit_worker.ingest.validate import InvalidRecordError, validate
+from bandit_worker.limits import MAX_ARMS_IN_ALL
+from bandit_worker.messages.dead_letter import LONGEST_KEY, LONGEST_VALUE, DeadLetter, Payload
+from bandit_worker.messages.events import EVENT_MODELS, STREAMS, Click, Impression, JsonSchema, Stream
+from bandit_worker.units import EPOCH, micros
+
+_REASONS = {
+    extract.NO_TIME: "timestamp: Field required, since the record has no time of its own",
+    extract.FUTURE: "timestamp: more than 5 minutes in the future; check the producer's clock and time zone",
+    extract.NO_EXPERIMENT: "experiment: Field required; send it, or set default_experiment",
+    extract.UNKNOWN_EXPERIMENT: "experiment: not in the config; add an [experiments] table for it",
+}
+_NEGATIVE_REWARD = 'reward: negative, which only an experiment with reward = "gaussian" allows'
+_ARM_AT = table_type("arm", "index")
+_FIRST_INDEX = np.array([LEAST])
+
+Decoded = tuple[Rows, list[DeadLetter]]
+
+
+@cache
+def _field_schemas(stream: Stream) -> dict[str, JsonSchema]:
+    schemas: dict[str, JsonSchema] = EVENT_MODELS[stream].model_json_schema()["properties"]
+    return schemas
+
+
+def _dead_letter(stream: Stream, records: Records, index: int, reason: str) -> DeadLetter:
+    key = records.key_at(index)
+    return DeadLetter(
+        stream=stream,
+        topic=records.topic,
+        partition=records.partition,
+        offset=int(records.offsets[index]),
+        reason=reason,
+        key=None if key is None else Payload.of(key, LONGEST_KEY),
+        value=Payload.of(records.values[index], LONGEST_VALUE),
+    )
+
+
+def _reject(
+    stream: Stream, source: int, records: Records, reasons: dict[int, str], id_highs: Ints
+) -> Decoded:
+    invalid = np.empty(len(reasons), INVALID_ROW)
+    invalid["id_high"], invalid["offset"] = id_highs, records.offsets[list(reasons)]
+    invalid["source"], invalid["stream"] = source, STREAMS.index(stream)
+    return Rows(invalid=invalid), [_dead_letter(stream, records, *each) for each in sorted(reasons.items())]
+
+
+def _plain_json(event: Impression | Click) -> bytes:
+    """A valid event, spelled so that the fast path takes it."""
+    text = event.model_dump_json(exclude={"timestamp", "context", "eligible"})
+    if event.timestamp is None:
+        return text.encode()
+    seconds, fraction = divmod(min(micros(event.timestamp - EPOCH), 10**17 - 1), 10**6)
+    return f'{text[:-1]},"timestamp":"{seconds}.{fraction:06}"}}'.encode()
+
+
+class StreamDecoder:
+    def __init__(self, config: Config, stream: Stream, experiments: Experiments) -> None:
+        self._stream, self._experiments = stream, experiments
+        self._paths = config.fields.paths(stream)
+        schemas = _field_schemas(stream)
+        self._mapped = Extractor(stream, Layout(self._paths, schemas), experiments)
+        self._plain = Extractor(stream, Layout({name: ((name,),) for name in schemas}, schemas), experiments)
+        self._known_arms: dict[int, tuple[str, str]] = {}
+
+    def decode(self, source: int, records: Records, now: int) -> Decoded:
+        fast = self._mapped.extract(within_limits(records.values), records.times, now)
+        table, verdicts = fast.rows, fast.notes["verdict"]
+        names = self._arm_names(fast)
+        rows, letters, kept = Rows(), list[DeadLetter](), np.arange(len(table))
+        if verdicts.any():
+            reasons = self._take_slow_path(records, now, fast, names)
+            for index in np.flatnonzero(verdicts > DEFERRED).tolist():
+                reasons[index] = _REASONS[verdicts[index]]
+            # The clock or the config may judge a record differently when it is read again. It must go
+            # to the same shard either way, or it could be counted in two.
+            rows, letters = _reject(self._stream, source, records, reasons, table["id_high"][list(reasons)])
+            kept = np.flatnonzero(verdicts == VALID)
+            table = table.take(kept)
+        table["source"], table["offset"] = source, records.offsets[kept]
+        if self._stream == "impressions":
+            rows.impressions, rows.names = table, names
+        else:
+            rows.clicks = table
+            for index in kept[table["reward"] < 0].tolist():
+                letter = _dead_letter(self._stream, records, index, _NEGATIVE_REWARD)
+                rows.held_letters.append(HeldLetter(source, letter.offset, letter.model_dump_json().encode()))
+        return rows, letters
+
+    def _take_slow_path(
+        self, records: Records, now: int, fast: Extracted, names: dict[int, tuple[str, str]]
+    ) -> dict[int, str]:
+        """Fill in the deferred rows that pydantic accepts, and return why it refused the others."""
+        reasons, respelled = {}, {}
+        for index in np.flatnonzero(fast.notes["verdict"] == DEFERRED).tolist():
+            try:
+                respelled[index] = _plain_json(validate(records.values[index], self._stream, self._paths))
+            except InvalidRecordError as error:
+                reasons[index] = str(error)
+        if respelled:
+            indexes = list(respelled)
+            slow = self._plain.extract(list(respelled.values()), records.times[indexes], now)
+            fast.rows[indexes], fast.notes[indexes] = slow.rows, slow.notes
+            names |= self._arm_names(slow)
+        return reasons
+
+    def _arm_names(self, extracted: Extracted) -> dict[int, tuple[str, str]]:
+        if self._stream != "impressions":
+            return {}
+        valid = np.flatnonzero(extracted.notes["verdict"] == VALID)
+        arms: Table = np.empty(len(valid), _ARM_AT)
+        arms["arm"], arms["index"] = extracted.rows["arm"][valid], valid
+        arms = combine(arms, _FIRST_INDEX)
+        keys, known = arms["arm"].tolist(), self._known_arms
+        if len(known) > MAX_ARMS_IN_ALL:
+            known.clear()
+        if not all(map(known.__contains__, keys)):
+            for key, (_, experiment, *token) in zip(
+                keys, extracted.notes[arms["index"]].tolist(), strict=True
+            ):
+                if key not in known:
+                    known[key] = (self._experiments.names[experiment], token_text(extracted.data, *token))
+        return dict(zip(keys, map(known.__getitem__, keys), strict=True))
+
+
+class Decoder:
+    """Decodes both streams as the config maps them."""
+
+    def __init__(self, config: Config) -> None:
+        experiments = Experiments(config)
+        self._streams = {stream: StreamDecoder(config, stream, experiments) for stream in STREAMS}
+        self.sorter = KindSorter(config.fields.kind) if config.fields.kind else None
+
+    def decode(self, stream: Stream, source: int, records: Records, now: int) -> Decoded:
+        """Records that are known to be of one stream. `now` is the wall clock."""
+        return self._streams[stream].decode(source, records, now)
+
+    def decode_topic(self, source: int, records: Records, now: int) -> Decoded:
+        """Records of an input topic. On a shared one, those of no known kind are invalid impressions."""
+        if self.sorter is None:
+            return self.decode(STREAMS[source % 2], source, records, now)
+        kinds, reasons = self.sorter.sort(records.values)
+        pieces = [
+            self.decode(stream, source, records.take(np.flatnonzero(kinds == kind)), now)
+            for kind, stream in enumerate(STREAMS)
+        ]
+        pieces.append(
+            _reject(STREAMS[IMPRESSIONS], source, records, reasons, np.zeros(len(reasons), np.int64))
+        )
+        return Rows.merge([rows for rows, _ in pieces]), [
+            letter for _, letters in pieces for letter in letters
+        ]

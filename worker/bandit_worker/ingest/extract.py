@@ -1,0 +1,162 @@
+"""The fast path's second half: flattened records become rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bandit_worker.columns.hashing import hash_bytes
+from bandit_worker.columns.kernel import Bytes, Ints, Row, Table, as_bytes, kernel, table_type
+from bandit_worker.config import Config
+from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, REWARD_CODES
+from bandit_worker.ingest.layout import Layout
+from bandit_worker.ingest.times import DECLINED, token_time
+from bandit_worker.ingest.tokens import NULL, SCRATCH_BYTES, TOKEN, as_float, hash_name, read_leaves
+from bandit_worker.limits import MAX_ID_PARTS
+from bandit_worker.messages.events import Stream
+from bandit_worker.units import MINUTE, micros
+
+FUTURE_TOLERANCE = 5 * MINUTE
+
+VALID, DEFERRED, NO_TIME, FUTURE, NO_EXPERIMENT, UNKNOWN_EXPERIMENT = range(6)
+
+_FIELDS = (
+    *("impression_id", "timestamp", "arm", "experiment", "position"),
+    *("holdout", "policy_version", "reward", "click_id"),
+)
+_ID, _TIME, _ARM, _EXPERIMENT, _POSITION, _HOLDOUT, _POLICY_VERSION, _REWARD, _CLICK_ID = range(len(_FIELDS))
+
+_RULE = table_type("key", "window", "reward_code")
+
+# For each record, its verdict; for an impression also its experiment and its arm's token.
+NOTE = table_type("verdict", "experiment", "kind", "value", "size")
+
+
+class Experiments:
+    """The config's experiments, sorted by the hash of their names."""
+
+    def __init__(self, config: Config) -> None:
+        keys = {
+            name: hash_bytes(as_bytes(name.encode()), 0, len(name.encode()), 0)[0]
+            for name in config.experiments
+        }
+        self.names = sorted(keys, key=keys.__getitem__)
+        settings = [(keys[name], config.experiments[name]) for name in self.names]
+        rules = [(key, micros(each.attribution_window), REWARD_CODES[each.reward]) for key, each in settings]
+        self.rules = np.array(rules, _RULE)
+        self.untagged = self.names.index(config.untagged_experiment) if config.untagged_experiment else -1
+
+
+class Extracted(NamedTuple):
+    rows: Table
+    notes: Table
+    data: Bytes
+
+
+class Extractor:
+    """Turns one stream's records into one row each. A row is whole only if its verdict is VALID."""
+
+    def __init__(self, stream: Stream, layout: Layout, experiments: Experiments) -> None:
+        self._stream, self._layout, self._experiments = stream, layout, experiments
+        # Leaf -1 is one token past the real ones, and stays null.
+        self._leaves = np.full((len(_FIELDS), MAX_ID_PARTS + 1), -1)
+        for index, field in enumerate(_FIELDS):
+            parts = layout.leaves.get(field, [])
+            self._leaves[index, : len(parts)] = parts
+        self._tokens = np.zeros(len(layout.gaps) + 1, TOKEN)
+        self._scratch = np.empty(SCRATCH_BYTES, np.uint8)
+
+    def extract(self, values: list[bytes], record_times: Ints, now: int) -> Extracted:
+        data = self._layout.flatten(values)
+        rows = np.zeros(len(values), IMPRESSION_ROW if self._stream == "impressions" else CLICK_ROW)
+        rows["time"] = record_times
+        notes = np.zeros(len(values), NOTE)
+        shared = (data, self._layout.gaps, self._leaves, self._tokens, self._scratch, now, rows, notes)
+        if self._stream == "impressions":
+            _extract_impressions(*shared, self._experiments.rules, self._experiments.untagged)
+        else:
+            _extract_clicks(*shared)
+        return Extracted(rows, notes, data)
+
+
+@kernel
+def _identify(data: Bytes, leaves: Ints, tokens: Table, scratch: Bytes, now: int, row: Row) -> int:
+    """Fill in the id and the time, which both kinds of event have, and return the verdict so far."""
+    found, low, high = hash_name(data, tokens, leaves[_ID], 0, scratch)
+    if not found:
+        return DEFERRED
+    row["id_low"], row["id_high"] = low, high & 0xFFFFFFFF
+    token = tokens[leaves[_TIME, 0]]
+    if token["kind"] != NULL:
+        row["time"] = token_time(data, token["kind"], token["value"], token["size"])
+        if row["time"] == DECLINED:
+            return DEFERRED
+    if row["time"] < 0:
+        return NO_TIME
+    return FUTURE if row["time"] > now + FUTURE_TOLERANCE else VALID
+
+
+@kernel
+def _find_rule(rules: Table, key: int) -> int:
+    low, high = 0, len(rules) - 1
+    while low < high:
+        middle = (low + high) >> 1
+        if rules[middle]["key"] < key:
+            low = middle + 1
+        else:
+            high = middle
+    return low if rules[low]["key"] == key else -1
+
+
+@kernel
+def _extract_impressions(
+    data: Bytes,
+    gaps: Ints,
+    leaves: Ints,
+    tokens: Table,
+    scratch: Bytes,
+    now: int,
+    rows: Table,
+    notes: Table,
+    rules: Table,
+    untagged: int,
+) -> None:
+    at = 0
+    for index in range(len(rows)):
+        at = read_leaves(data, at, gaps, tokens)
+        row, note, arm = rows[index], notes[index], tokens[leaves[_ARM, 0]]
+        note["verdict"] = (
+            DEFERRED if arm["kind"] == NULL else _identify(data, leaves, tokens, scratch, now, row)
+        )
+        if note["verdict"] != VALID:
+            continue
+        tagged, key, _ = hash_name(data, tokens, leaves[_EXPERIMENT], 0, scratch)
+        experiment = _find_rule(rules, key) if tagged else untagged
+        if experiment < 0:
+            note["verdict"] = UNKNOWN_EXPERIMENT if tagged else NO_EXPERIMENT
+            continue
+        rule, version = rules[experiment], tokens[leaves[_POLICY_VERSION, 0]]
+        row["arm"] = hash_name(data, tokens, leaves[_ARM], rule["key"], scratch)[1]
+        row["window"], row["reward_code"] = rule["window"], rule["reward_code"]
+        row["position"] = tokens[leaves[_POSITION, 0]]["value"]
+        row["holdout"] = tokens[leaves[_HOLDOUT, 0]]["value"]
+        row["policy_version"] = -1 if version["kind"] == NULL else version["value"]
+        note["experiment"] = experiment
+        note["kind"], note["value"], note["size"] = arm["kind"], arm["value"], arm["size"]
+
+
+@kernel
+def _extract_clicks(
+    data: Bytes, gaps: Ints, leaves: Ints, tokens: Table, scratch: Bytes, now: int, rows: Table, notes: Table
+) -> None:
+    at = 0
+    for index in range(len(rows)):
+        at = read_leaves(data, at, gaps, tokens)
+        row, reward = rows[index], tokens[leaves[_REWARD, 0]]
+        notes[index]["verdict"] = _identify(data, leaves, tokens, scratch, now, row)
+        # Adding zero turns -0.0 into 0.0, which must count as the same reward.
+        row["reward"] = 1.0 if reward["kind"] == NULL else as_float(reward["value"]) + 0.0
+        found, click_id, _ = hash_name(data, tokens, leaves[_CLICK_ID], 0, scratch)
+        if found:
+            row["click_id"] = click_id
+        elif click_id:  # a composite id that is too long
+            notes[index]["verdict"] = DEFERRED

@@ -1,0 +1,50 @@
+"""Rows given in Python become JSON, so that they pass through the same decoder as Kafka's records."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from io import BytesIO
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_json
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+def _builtin(value: Any) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if getattr(getattr(value, "dtype", None), "kind", "") == "M":
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else [repr(value)]  # a list is no valid scalar
+
+
+# NaN stays NaN. As null it would turn a broken reward into the default of 1.
+_row_json = partial(to_json, inf_nan_mode="constants", fallback=_builtin)
+
+
+def as_json(rows: Any) -> list[bytes]:
+    """One JSON object for each row."""
+    if isinstance(rows, Iterator):
+        rows = list(rows)
+    if rows is None or (isinstance(rows, list | tuple) and all(isinstance(row, dict) for row in rows)):
+        # A frame has one type for each column, which would turn one bad value into a bad column.
+        return list(map(_row_json, rows or ()))
+    import polars as pl  # only here, since a running worker never needs it
+
+    frame = rows.collect() if isinstance(rows, pl.LazyFrame) else pl.DataFrame(rows, strict=False)
+    text = BytesIO()
+    frame.write_ndjson(text)
+    lines = text.getvalue().split(b"\n")[:-1]
+    for column in frame.get_columns():
+        for index in _not_finite(column):
+            lines[index] = _row_json(frame.row(index, named=True))
+    return lines
+
+
+def _not_finite(column: "pl.Series") -> list[int]:
+    import polars as pl
+
+    if isinstance(column.dtype, pl.Struct):
+        return [index for field in column.struct.unnest().get_columns() for index in _not_finite(field)]
+    return (~column.is_finite()).arg_true().to_list() if column.dtype.is_float() else []

@@ -1,0 +1,59 @@
+"""Tells impressions from clicks on a topic that holds both."""
+
+import numpy as np
+
+from bandit_worker.columns.hashing import hash_bytes
+from bandit_worker.columns.kernel import Bytes, Ints, Table, as_bytes, kernel
+from bandit_worker.config.fields import KindConfig
+from bandit_worker.formats.outcomes import CLICKS, IMPRESSIONS
+from bandit_worker.ingest.layout import Layout
+from bandit_worker.ingest.screen import within_limits
+from bandit_worker.ingest.tokens import SCRATCH_BYTES, TOKEN, hash_name, read_leaves
+from bandit_worker.ingest.validate import InvalidRecordError, look_up, parse_object
+from bandit_worker.messages.events import Impression
+
+IGNORED, UNKNOWN = 2, 3
+
+
+class KindSorter:
+    def __init__(self, config: KindConfig) -> None:
+        self._config, self._path = config, tuple(config.path.split("."))
+        name_schema = Impression.model_json_schema()["properties"]["arm"]
+        self._layout = Layout({"kind": (self._path,)}, {"kind": name_schema})
+        listed = {IMPRESSIONS: config.impression, CLICKS: config.click, IGNORED: config.ignore}
+        self._kinds = {name: kind for kind, names in listed.items() for name in names}
+        encoded = [as_bytes(name.encode()) for name in self._kinds]
+        self._hashes = [hash_bytes(name, 0, len(name), 0)[0] for name in encoded]
+
+    def sort(self, values: list[bytes]) -> tuple[Ints, dict[int, str]]:
+        """Each record's kind, and for those that stay UNKNOWN the reason."""
+        hashes, kinds = np.empty(len(values), np.int64), np.full(len(values), UNKNOWN)
+        data = self._layout.flatten(within_limits(values))
+        scratch = np.empty(SCRATCH_BYTES, np.uint8)
+        _hash_kinds(data, self._layout.gaps, np.array([0, -1]), np.zeros(1, TOKEN), scratch, hashes)
+        for known, kind in zip(self._hashes, self._kinds.values(), strict=True):
+            kinds[hashes == known] = kind
+        reasons = {}
+        for index in np.flatnonzero(kinds == UNKNOWN).tolist():
+            try:
+                kinds[index] = self._kind_of(values[index])
+            except InvalidRecordError as error:
+                reasons[index] = str(error)
+        return kinds, reasons
+
+    def _kind_of(self, value: bytes) -> int:
+        name = look_up(parse_object(value), self._path)
+        if type(name) not in (str, int) or str(name) not in self._kinds:
+            raise InvalidRecordError(
+                f"{self._config.path} is {name!r:.80}; list it as impression, click or ignore in "
+                "[fields.kind]"
+            )
+        return self._kinds[str(name)]
+
+
+@kernel
+def _hash_kinds(data: Bytes, gaps: Ints, leaves: Ints, tokens: Table, scratch: Bytes, hashes: Ints) -> None:
+    at = 0
+    for index in range(len(hashes)):
+        at = read_leaves(data, at, gaps, tokens)
+        hashes[index] = hash_name(data, tokens, leaves, 0, scratch)[1]

@@ -1,0 +1,101 @@
+"""Collects decoded rows into rounds: one shuffle message for every shard."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+
+from bandit_worker.columns.grouping import split
+from bandit_worker.config import Config
+from bandit_worker.formats.shuffle import PART, ArmNames, Shuffle
+from bandit_worker.ingest.progress import Progress
+from bandit_worker.ingest.records import Rows
+from bandit_worker.units import NEVER, micros
+
+# A bound on one row in a message, and on an arm's names with their key.
+_ROW_BYTES = 48
+_NAME_OVERHEAD_BYTES = 16
+
+
+@dataclass
+class Cursor:
+    """Where one source stands, counting the rows that are still in the outbox."""
+
+    offset: int = 0
+    progress: Progress = field(default_factory=Progress)
+    caught_up: bool = False
+
+
+class Outbox:
+    def __init__(self, cursors: dict[int, Cursor]) -> None:
+        self.cursors = cursors
+        self._chunks: list[Rows] = []
+        self._names: dict[int, tuple[str, str]] = {}
+        self._starts = {source: cursor.offset for source, cursor in cursors.items()}
+        self.size_bytes = 0
+        """The most that one shard's message can hold."""
+
+    def __bool__(self) -> bool:
+        """Whether the shards have anything to hear."""
+        return bool(self._starts)
+
+    def add(self, source: int, rows: Rows, end: int) -> None:
+        """Take the rows that were decoded from the source's records before offset `end`."""
+        cursor = self.cursors[source]
+        self._starts.setdefault(source, cursor.offset)
+        cursor.offset, cursor.caught_up = end, False
+        cursor.progress = cursor.progress.after(rows)
+        self._chunks.append(rows)
+        new_names = list(map(rows.names.__getitem__, rows.names.keys() - self._names.keys()))
+        self._names |= rows.names
+        self.size_bytes += _ROW_BYTES * len(rows) + sum(len(held.letter) for held in rows.held_letters)
+        self.size_bytes += len(msgspec.msgpack.encode(new_names)) + _NAME_OVERHEAD_BYTES * len(new_names)
+
+    def note_end(self, source: int, least_progress: int = NEVER) -> None:
+        """The source has been read to its end, so it may hold the others back only so far."""
+        cursor = self.cursors[source]
+        progress = cursor.progress.at_end(least_progress)
+        if not cursor.caught_up or progress != cursor.progress:
+            self._starts.setdefault(source, cursor.offset)
+            cursor.caught_up, cursor.progress = True, progress
+
+    def newest_progress(self) -> int:
+        return max((cursor.progress.time for cursor in self.cursors.values()), default=NEVER)
+
+    def take_round(self, shards: int, partition_counts: tuple[int, ...], config: Config) -> list[Shuffle]:
+        rows = Rows.merge(self._chunks)
+        changed = [(source, start, self.cursors[source]) for source, start in self._starts.items()]
+        parts = np.array(
+            [
+                (at, start, now.offset, now.progress.time, now.progress.heard, now.caught_up)
+                for at, start, now in changed
+            ],
+            PART,
+        )
+        names = ArmNames(
+            np.array(list(self._names), np.int64), msgspec.msgpack.encode(list(self._names.values()))
+        )
+        no_names = ArmNames(names.keys[:0], msgspec.msgpack.encode([]))
+        held = {(each.source, each.offset): each for each in rows.held_letters}
+        self._chunks, self._names, self._starts, self.size_bytes = [], {}, {}, 0
+
+        messages = []
+        lateness, outage = micros(config.allowed_lateness), micros(config.max_outage)
+        tables = (split(table, "id_high", shards) for table in (rows.impressions, rows.clicks, rows.invalid))
+        for impressions, clicks, invalid in zip(*tables, strict=True):
+            negative = clicks[clicks["reward"] < 0][["source", "offset"]].tolist() if held else []
+            shard_names, letters = names if len(impressions) else no_names, [held[each] for each in negative]
+            messages.append(
+                Shuffle(
+                    partition_counts,
+                    lateness,
+                    outage,
+                    parts,
+                    impressions,
+                    clicks,
+                    invalid,
+                    shard_names,
+                    letters,
+                )
+            )
+        return messages

@@ -1,0 +1,81 @@
+"""The slow path: pydantic decides about one record, and says why if it is invalid."""
+
+from codecs import BOM_UTF8
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from bandit_worker.config.fields import Path
+from bandit_worker.limits import MAX_NESTING, MAX_RECORD_BYTES
+from bandit_worker.messages.events import EVENT_MODELS, ID_PART_SEPARATOR, Click, Impression, Stream, as_text
+from bandit_worker.messages.problems import describe_problems
+
+
+class InvalidRecordError(ValueError):
+    """Its message is the dead letter's reason."""
+
+
+def _binary_format(value: bytes) -> str | None:
+    if len(value) > 5 and value[:2] == b"\0\0":
+        # A schema registry's frame is a zero and a schema id. Protobuf's adds a message index, usually 0.
+        body = {ord("{"): "JSON", 0: "Protobuf or Avro"}.get(value[5], "Avro or Protobuf")
+        return f"{body} in a schema registry's framing"
+    if value.startswith((b"Obj\x01", b"\xc3\x01")):
+        return "Avro"
+    if value.lstrip()[:1] != b"{" and any(byte < 32 and byte not in b"\t\n\r" for byte in value[:64]):
+        return "binary, such as Avro or Protobuf"
+    return None
+
+
+def parse_object(value: bytes) -> dict[str, Any]:
+    if not value:
+        raise InvalidRecordError("the record has no value (a tombstone)")
+    if len(value) > MAX_RECORD_BYTES:
+        raise InvalidRecordError(f"the record is larger than {MAX_RECORD_BYTES:,} bytes")
+    try:
+        event = from_json(value.removeprefix(BOM_UTF8))
+    except ValueError as error:
+        if binary := _binary_format(value):
+            raise InvalidRecordError(
+                f"the record is {binary}, which is not supported yet; send JSON"
+            ) from None
+        if "recursion limit" in str(error):
+            raise InvalidRecordError(f"the record is nested deeper than {MAX_NESTING} levels") from None
+        raise InvalidRecordError(f"the record is not JSON: {error}") from None
+    if not isinstance(event, dict):
+        raise InvalidRecordError("the record is not a JSON object; send one object in each record")
+    return event
+
+
+def look_up(event: Any, path: Path) -> Any:
+    for key in path:
+        event = event.get(key) if isinstance(event, dict) else None
+    return event
+
+
+def _field_value(event: dict[str, Any], paths: tuple[Path, ...]) -> Any:
+    parts = [look_up(event, path) for path in paths]
+    if len(parts) == 1:
+        return parts[0]
+    texts = []
+    for path, part in zip(paths, parts, strict=True):
+        try:
+            texts.append(None if part is None else as_text(part))
+        except ValueError as error:
+            raise InvalidRecordError(f"{'.'.join(path)}: {error}") from None
+    return ID_PART_SEPARATOR.join(filter(None, texts)) if texts and all(texts) else None
+
+
+def validate(value: bytes, stream: Stream, paths: Mapping[str, tuple[Path, ...]]) -> Impression | Click:
+    event = parse_object(value)
+    fields = {field: _field_value(event, parts) for field, parts in paths.items() if parts}
+    try:
+        return EVENT_MODELS[stream].model_validate(
+            {key: each for key, each in fields.items() if each is not None}
+        )
+    except ValidationError as error:
+        places = {field: " + ".join(map(".".join, parts)) for field, parts in paths.items()}
+        names = {field: f"{field} (at {place})" for field, place in places.items() if place != field}
+        raise InvalidRecordError(describe_problems(error, names)) from None

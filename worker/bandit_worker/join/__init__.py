@@ -1,0 +1,1 @@
+"""Stage 2: one shard matches clicks with impressions and sums them into evidence."""

@@ -1,0 +1,62 @@
+"""What a shard knows of each input partition, and the two clocks that follow from it."""
+
+import numpy as np
+
+from bandit_worker.columns.kernel import Table, concatenate
+from bandit_worker.formats.checkpoint import SOURCE
+from bandit_worker.formats.shuffle import Shuffle, all_sources
+from bandit_worker.units import NEVER, SECOND
+
+_UNHEARD = np.array([(False, -1, NEVER, NEVER, False)], SOURCE)
+
+
+class Sources:
+    def __init__(self, table: Table) -> None:
+        self.table = table.copy()
+        self._partition_counts: tuple[int, ...] = ()
+
+    def announce(self, partition_counts: tuple[int, ...]) -> None:
+        """A partition holds the watermark back from the moment that anyone knows of it."""
+        if partition_counts != self._partition_counts:
+            self._partition_counts = partition_counts
+            missing = max(2 * max(partition_counts) - len(self.table), 0)
+            self.table = concatenate([self.table, _UNHEARD.repeat(missing)], SOURCE)
+            self.table["announced"][all_sources(partition_counts)] = True
+
+    def unseen(self, message: Shuffle) -> tuple[Table, Table, Table]:
+        """The message's impressions, clicks and invalid rows, without those that were applied before."""
+        marks, tables = self.table["mark"], (message.impressions, message.clicks, message.invalid)
+        if (message.parts["start"] >= marks[message.parts["source"]]).all():
+            return tables
+        impressions, clicks, invalid = (rows[rows["offset"] >= marks[rows["source"]]] for rows in tables)
+        return impressions, clicks, invalid
+
+    def advance(self, parts: Table) -> int:
+        """Note a round, and return how many offsets it leaps over."""
+        lost = 0
+        for source, start, end, progress, heard, caught_up in parts.tolist():
+            announced, mark, known_progress, *latest = self.table[source].tolist()
+            if 0 <= mark < start:
+                lost += start - mark
+            if end >= mark:
+                latest = [heard, caught_up]
+            self.table[source] = (announced, max(mark, end), max(known_progress, progress), *latest)
+        return lost
+
+    def watermark(self, lateness: int) -> int:
+        slowest = int(self.table["progress"][self.table["announced"] == 1].min())
+        return (slowest - lateness) // SECOND * SECOND
+
+    def frontier(self) -> int:
+        return int(self.table["progress"].max())
+
+    def click_clock(self, lateness: int, outage: int) -> int:
+        """The time up to which clicks have arrived. It stops in an outage, so silence is not read as misses."""
+        sources = self.table[len(self._partition_counts) - 1 :: 2]
+        sources = sources[sources["announced"] == 1]
+        behind = sources["progress"][sources["caught_up"] == 0]
+        if len(behind):
+            return int(behind.min())
+        # One click is enough to move this clock, but a wild one cannot move it far.
+        heard, frontier = int(sources["heard"].max()), self.frontier()
+        return heard if frontier == NEVER else min(max(heard, frontier - outage), frontier + lateness)

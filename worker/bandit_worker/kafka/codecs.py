@@ -1,0 +1,67 @@
+"""Kafka's four compression codecs, with a limit on what one batch may expand to."""
+
+import zlib
+from collections.abc import Callable
+
+import cramjam
+import lz4.frame
+import zstandard
+
+from bandit_worker.limits import MAX_BATCH_BYTES
+
+_XERIAL_MAGIC, _XERIAL_HEADER_BYTES = b"\x82SNAPPY\x00", 16
+_TOO_MUCH = MAX_BATCH_BYTES + 1
+_READ_BYTES = 1 << 18
+_zstd = zstandard.ZstdDecompressor()
+
+
+def _gzip(data: memoryview) -> bytes:
+    return zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, _TOO_MUCH)
+
+
+def _snappy(data: memoryview) -> bytes:
+    blocks = [data]
+    if data[: len(_XERIAL_MAGIC)] == _XERIAL_MAGIC:  # Java producers frame their blocks; librdkafka does not
+        blocks, at = [], _XERIAL_HEADER_BYTES
+        while at < len(data):
+            end = at + 4 + int.from_bytes(data[at : at + 4])
+            blocks.append(data[at + 4 : end])
+            at = end
+    if sum(map(cramjam.snappy.decompress_raw_len, blocks)) > MAX_BATCH_BYTES:
+        raise OverflowError
+    return b"".join(map(cramjam.snappy.decompress_raw, blocks))
+
+
+def _lz4(data: memoryview) -> bytes:
+    context, pieces, size = lz4.frame.create_decompression_context(), [], 0
+    while size < _TOO_MUCH:
+        piece, used, is_done = lz4.frame.decompress_chunk(context, data, max_length=_READ_BYTES)
+        pieces.append(piece)
+        data, size = data[used:], size + len(piece)
+        if is_done or not (used or piece):
+            break
+    return b"".join(pieces)
+
+
+def _zstandard(data: memoryview) -> bytes:
+    reader, pieces, size = _zstd.stream_reader(data, read_across_frames=True), [], 0
+    while size < _TOO_MUCH and (piece := reader.read(_READ_BYTES)):
+        pieces.append(piece)
+        size += len(piece)
+    return b"".join(pieces)
+
+
+_CODECS: dict[int, Callable[[memoryview], bytes]] = {0: bytes, 1: _gzip, 2: _snappy, 3: _lz4, 4: _zstandard}
+
+
+def decompress(codec: int, data: memoryview) -> bytes:
+    """Raises ValueError if the data is damaged or too large."""
+    try:
+        plain = _CODECS[codec](data)
+        if len(plain) > MAX_BATCH_BYTES:
+            raise OverflowError
+    except OverflowError:
+        raise ValueError(f"it expands to more than {MAX_BATCH_BYTES >> 20} MiB") from None
+    except (KeyError, RuntimeError, zlib.error, zstandard.ZstdError, cramjam.DecompressionError) as error:
+        raise ValueError(f"it does not decompress ({error!r})") from None
+    return plain

@@ -1,0 +1,102 @@
+"""Reads partitions as raw batches."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+
+from kafka import KafkaConsumer, TopicPartition
+from kafka.errors import KafkaError
+
+from bandit_worker.columns.kernel import Bytes, Table, as_bytes
+from bandit_worker.config.kafka import KafkaConfig
+from bandit_worker.errors import LogError
+from bandit_worker.ingest.records import Records
+from bandit_worker.kafka import private
+from bandit_worker.kafka.batches import committed_data, find_batches
+from bandit_worker.kafka.clients import connect, explained
+from bandit_worker.kafka.unbatch import unbatch
+from bandit_worker.runtime.log import Fetch, Partition
+
+
+class _RawFetch(NamedTuple):
+    offset: int
+    end: int
+    leader_epoch: int
+    data: Bytes
+    batches: Table
+    damage: str | None = None
+
+
+def _wrap(fetched: bytes, offset: int, aborted: list[tuple[int, int]]) -> _RawFetch | None:
+    data = as_bytes(fetched)
+    try:
+        batches = find_batches(data)
+    except ValueError as error:
+        return _RawFetch(offset, offset, -1, data, data[:0], str(error))
+    if not len(batches) or batches["next_offset"][-1] <= offset:
+        return None
+    end, leader_epoch = batches[["next_offset", "leader_epoch"]][-1].tolist()
+    return _RawFetch(offset, end, leader_epoch, data, committed_data(batches, aborted))
+
+
+class BatchReader:
+    def __init__(self, kafka: KafkaConfig, **options: Any) -> None:
+        self._consumer = connect(
+            KafkaConsumer,
+            kafka,
+            enable_auto_commit=False,
+            auto_offset_reset="none",  # an offset that has aged out must not be skipped in silence
+            isolation_level="read_committed",
+            fetch_max_bytes=12 << 20,
+            max_partition_fetch_bytes=2 << 20,
+            fetch_max_wait_ms=100,  # a resumed partition waits for the fetch that is in flight
+            max_poll_records=1 << 30,
+            metrics_enabled=False,
+            **options,
+        )
+        private.return_raw_fetches(self._consumer, _wrap)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        with suppress(KafkaError):
+            self._consumer.close(autocommit=False, timeout_ms=2000)
+
+    def assign(self, offsets: dict[Partition, int]) -> None:
+        self._consumer.assign([TopicPartition(*partition) for partition in offsets])
+        for partition, offset in offsets.items():
+            self.seek(partition, offset)
+
+    def seek(self, partition: Partition, offset: int) -> None:
+        self._consumer.seek(TopicPartition(*partition), offset)
+
+    def pause_only(self, partitions: Collection[Partition]) -> None:
+        wanted, paused = {TopicPartition(*partition) for partition in partitions}, self._consumer.paused()
+        self._consumer.resume(*paused - wanted)
+        self._consumer.pause(*wanted - paused)
+
+    def poll(self, timeout_s: float) -> list[Fetch]:
+        with explained("fetch records"):
+            polled = self._consumer.poll(timeout_ms=1000 * timeout_s)
+            if polled:
+                private.prefetch(self._consumer)
+        return [
+            Fetch(
+                Partition(*at), _chunks(Partition(*at), raw), raw.end, raw.end >= self._consumer.highwater(at)
+            )
+            for at, raws in polled.items()
+            for raw in raws
+        ]
+
+
+def _chunks(partition: Partition, raw: _RawFetch) -> Iterator[Records]:
+    try:
+        if raw.damage:
+            raise ValueError(raw.damage)
+        yield from unbatch(partition, raw.data, raw.batches, raw.offset)
+    except ValueError as error:
+        raise LogError(
+            f"Cannot read a batch of {partition.topic} (partition {partition.partition}) after offset "
+            f"{raw.offset}: {error}. If this lasts, stop the workers and move the group's offset past it."
+        ) from None

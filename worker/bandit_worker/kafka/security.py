@@ -1,0 +1,72 @@
+"""The client options that sign in to a cluster. Secrets are read afresh for each connection."""
+
+import pkgutil
+import ssl
+from pathlib import Path
+from typing import Any
+
+from kafka.net.sasl.oauth import AbstractTokenProvider
+from pydantic import SecretStr
+
+from bandit_worker.config.kafka import KafkaConfig
+from bandit_worker.errors import ConfigError
+
+
+class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
+    def __init__(self, name: str) -> None:
+        try:
+            self._function = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ConfigError(
+                f"kafka.sasl_token_provider: cannot import {name} ({error}). Is it on PYTHONPATH?"
+            ) from None
+        self._name = name
+
+    def token(self) -> str:
+        try:
+            return str(self._function())
+        except Exception as error:
+            # Only its type, since its message may hold a client secret.
+            raise ConfigError(f"The token provider {self._name} raised {type(error).__name__}.") from None
+
+
+def _secret(key: str, value: SecretStr | None, file: Path | None) -> str | None:
+    if file is None:
+        return value.get_secret_value() if value else None
+    try:
+        return file.read_text(encoding="utf-8-sig").rstrip("\r\n")
+    except (OSError, UnicodeDecodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise ConfigError(f"kafka.{key}_file: cannot read {file}: {reason}.") from None
+
+
+def _tls_context(kafka: KafkaConfig) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=kafka.ssl_cafile)
+    except OSError as error:
+        raise ConfigError(
+            f"kafka.ssl_cafile: cannot use {kafka.ssl_cafile} as PEM: {error.strerror}."
+        ) from None
+    if kafka.ssl_certfile:
+        # Never None, which would make OpenSSL ask for it on the terminal.
+        password = _secret("ssl_password", kafka.ssl_password, kafka.ssl_password_file) or ""
+        try:
+            context.load_cert_chain(kafka.ssl_certfile, kafka.ssl_keyfile, password)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot use the certificate {kafka.ssl_certfile}: {error.strerror}. "
+                "Check ssl_certfile, ssl_keyfile (both PEM) and ssl_password."
+            ) from None
+    return context
+
+
+def security_options(kafka: KafkaConfig) -> dict[str, Any]:
+    provider = kafka.sasl_token_provider
+    return {
+        "security_protocol": kafka.security_protocol,
+        "ssl_context": _tls_context(kafka) if "SSL" in kafka.security_protocol else None,
+        "sasl_mechanism": kafka.sasl_mechanism,
+        "sasl_plain_username": kafka.sasl_username,
+        "sasl_plain_password": _secret("sasl_password", kafka.sasl_password, kafka.sasl_password_file),
+        "sasl_oauth_token_provider": _TokenProvider(provider) if provider else None,
+    }

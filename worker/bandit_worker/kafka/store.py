@@ -1,0 +1,130 @@
+"""Kafka's metadata, offsets and small topics."""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
+from typing import Self, TypeVar
+
+from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition, errors
+from kafka.protocol.consumer import OffsetSpec
+
+from bandit_worker.config.kafka import KafkaConfig
+from bandit_worker.errors import LogError
+from bandit_worker.kafka.clients import connect, explained
+from bandit_worker.runtime.log import Commit, Partition, Record, TopicInfo
+
+GROUP_HEADER = "bandit-worker-group"
+PATIENCE_S = 20  # rides out a change of leader
+_Result = TypeVar("_Result")
+
+
+def patiently(doing: str, call: Callable[[], _Result]) -> _Result:
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            with explained(doing):
+                return call()
+        except LogError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)
+
+
+class KafkaStore:
+    """Implements `Store`. It joins no group."""
+
+    def __init__(self, kafka: KafkaConfig) -> None:
+        self.kafka = kafka
+        self.admin = connect(KafkaAdminClient, kafka)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        if "_reader" in vars(self):
+            self._reader.close(timeout_ms=1000)
+        self.admin.close()
+
+    def topics(self, names: Collection[str]) -> dict[str, TopicInfo]:
+        def describe() -> dict[str, TopicInfo]:
+            found = {}
+            for topic in self.admin.describe_topics(list(names)):
+                error = errors.for_code(topic["error_code"])
+                if error is errors.NoError:
+                    found[topic["name"]] = TopicInfo(topic.get("topic_id"), len(topic["partitions"]))
+                elif error is not errors.UnknownTopicOrPartitionError:
+                    raise error({topic["name"]})
+            return found
+
+        return patiently("describe the topics", describe)
+
+    def starts(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        return self._offsets(partitions, OffsetSpec.EARLIEST)
+
+    def ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        # Past any open transaction, whose rows are still to come.
+        return self._offsets(partitions, OffsetSpec.LATEST)
+
+    def commits(self) -> dict[Partition, Commit]:
+        group = self.kafka.group
+        offsets = patiently(
+            f"read the offsets of group {group}", lambda: self.admin.list_group_offsets(group)
+        )
+        committed = offsets[group].items()
+        return {
+            Partition(*at): Commit(each.offset, each.metadata or "")
+            for at, each in committed
+            if each.offset >= 0
+        }
+
+    def read(self, partition: Partition, start: int) -> Iterator[Record]:
+        end, reader, at = self.ends([partition])[partition], self._reader, TopicPartition(*partition)
+        position = max(start, self.starts([partition])[partition])
+        reader.assign([at])
+        reader.seek(at, position)
+        deadline = time.monotonic() + PATIENCE_S
+        while position < end:
+            with explained(f"read {partition.topic}"):
+                records = reader.poll(timeout_ms=200).get(at, [])
+                if (reached := reader.position(at, timeout_ms=200) or 0) > position:
+                    position, deadline = reached, time.monotonic() + PATIENCE_S
+                elif time.monotonic() > deadline:
+                    raise errors.KafkaTimeoutError
+            for record in records:
+                group = dict(record.headers).get(GROUP_HEADER)
+                yield Record(
+                    record.offset, record.key, record.value, group.decode(errors="replace") if group else None
+                )
+
+    def trim(self, partition: Partition, before: int) -> None:
+        if before:
+            doing = f"delete old records from {partition.topic}"
+            patiently(doing, lambda: self.admin.delete_records({TopicPartition(*partition): before}))
+
+    def group_is_live(self, group: str) -> bool:
+        def describe() -> bool:
+            description = self.admin.describe_groups([group])[group]
+            if "Authorization" in (description["error"] or ""):
+                raise errors.GroupAuthorizationFailedError({group})
+            return bool(description["members"])
+
+        return patiently(f"see whether group {group} still runs", describe)
+
+    @cached_property
+    def _reader(self) -> KafkaConsumer:
+        return connect(
+            KafkaConsumer,
+            self.kafka,
+            enable_auto_commit=False,
+            auto_offset_reset="earliest",
+            fetch_max_wait_ms=5,
+            max_poll_records=10_000,
+            enable_incremental_fetch_sessions=False,
+            metrics_enabled=False,
+        )
+
+    def _offsets(self, partitions: Collection[Partition], which: OffsetSpec) -> dict[Partition, int]:
+        wanted = {TopicPartition(*partition): which for partition in partitions}
+        doing = f"list the offsets of {', '.join(sorted({partition.topic for partition in partitions}))}"
+        found = patiently(doing, lambda: self.admin.list_partition_offsets(wanted)) if wanted else {}
+        return {Partition(*at): each.offset for at, each in found.items()}

@@ -1,0 +1,110 @@
+"""All that the learner knows of one experiment."""
+
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate
+from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.formats.snapshot import ARM, ExperimentState
+from bandit_worker.learn import roster
+from bandit_worker.learn.history import empty_history, with_cells
+from bandit_worker.units import FOREVER, NEVER
+
+_UNSEEN_ARM = np.array([(0, 0, 0, FOREVER, NEVER, NEVER, 0.0)], ARM)
+
+
+class Cells(NamedTuple):
+    """Evidence for one experiment. The cells' arms index `keys` and `names`."""
+
+    keys: Ints
+    names: list[str]
+    impressions: Table
+    impression_arms: Ints
+    clicks: Table
+    click_arms: Ints
+
+
+class Experiment:
+    def __init__(self, state: ExperimentState | None = None) -> None:
+        self.state = state or ExperimentState([], np.empty(0, ARM), empty_history())
+        self.settings: ExperimentConfig | None = None
+        """None while the config lacks this experiment. Its counts are kept, in case it returns."""
+
+    def __len__(self) -> int:
+        return len(self.state.names)
+
+    @property
+    def served(self) -> Bools:
+        return np.asarray(self.state.arms["served_until"] == FOREVER)
+
+    def configure(self, settings: ExperimentConfig | None, now: int) -> None:
+        self.settings = settings
+        if settings:
+            self._add_arms(list(roster.named_arms(settings)))
+            self._review(now)
+
+    def add(self, cells: Cells, now: int, spare_arms: int) -> int:
+        """Learn from the cells, and return how many events were left out of the totals for lack of room."""
+        columns, untracked = self._make_room(cells, spare_arms)
+        arms = self.state.arms
+        arms["key"][columns[columns >= 0]] = cells.keys[columns >= 0]
+        impressions, shown = cells.impressions, columns[cells.impression_arms]
+        clicks, clicked = cells.clicks, columns[cells.click_arms]
+        if (columns < 0).any():
+            untracked += int(
+                impressions["impressions"][shown < 0].sum() + clicks["clicks"][clicked < 0].sum()
+            )
+            impressions, shown = impressions[shown >= 0], shown[shown >= 0]
+            clicks, clicked = clicks[clicked >= 0], clicked[clicked >= 0]
+        np.add.at(arms["impressions"], shown, impressions["impressions"])
+        np.minimum.at(arms["first_seen"], shown, impressions["first"])
+        np.maximum.at(arms["last_seen"], shown, impressions["last"])
+        np.add.at(arms["clicks"], clicked, clicks["clicks"])
+        np.add.at(arms["reward"], clicked, clicks["reward"])
+        if len(impressions) or len(clicks):
+            self.state.history = with_cells(self.state.history, now, impressions, shown, clicks, clicked)
+        self._review(now)
+        return untracked
+
+    def _make_room(self, cells: Cells, spare_arms: int) -> tuple[Ints, int]:
+        """Each named arm's column, or -1 if it is not tracked; and the events of the arms that made way."""
+        state, known, untracked = self.state, set(self.state.names), 0
+        is_new = [name not in known for name in cells.names]
+        newcomers = list(compress(cells.names, is_new))
+        room = min(roster.room_for_arms(self.settings), len(self) + spare_arms)
+        if newcomers and len(self) + len(newcomers) > room:
+            shown = np.bincount(cells.impression_arms, cells.impressions["impressions"], len(cells.names))
+            counts = np.concatenate([state.arms["impressions"], shown[is_new]])
+            keep = roster.survivors(state.names + newcomers, counts, self.settings, max(room, len(self)))
+            evicted = state.arms[~keep[: len(self)]]
+            untracked = int(evicted["impressions"].sum() + evicted["clicks"].sum())
+            newcomers = list(compress(newcomers, keep[len(self) :]))
+            self._keep_arms(keep[: len(self)])
+        self._add_arms(newcomers)
+        columns = {name: column for column, name in enumerate(state.names)}
+        return np.array([columns.get(name, -1) for name in cells.names], np.int64), untracked
+
+    def _add_arms(self, names: list[str]) -> None:
+        state, known = self.state, set(self.state.names) if names else set()
+        if new := [name for name in names if name not in known]:
+            state.names += new
+            state.arms = concatenate([state.arms, _UNSEEN_ARM.repeat(len(new))], ARM)
+            state.history.sums = np.pad(state.history.sums, ((0, 0), (0, len(new)), (0, 0)))
+
+    def _keep_arms(self, keep: Bools) -> None:
+        state = self.state
+        if not keep.all():
+            state.names, state.arms = list(compress(state.names, keep)), state.arms[keep]
+            state.history.sums = np.ascontiguousarray(state.history.sums[:, keep])
+
+    def _review(self, now: int) -> None:
+        """Work out which arms may be served now."""
+        if self.settings is None:
+            return
+        arms = self.state.arms
+        served = roster.served_arms(self.state.names, arms, self.settings)
+        stopped = self.served & ~served
+        arms["served_until"][stopped] = np.minimum(arms["last_seen"][stopped], now)
+        arms["served_until"][served] = FOREVER

@@ -1,0 +1,226 @@
+"""The learner: a pure function of the evidence log."""
+
+from collections import defaultdict
+from datetime import datetime
+
+import numpy as np
+
+from bandit_worker.columns.kernel import Ints, Table, concatenate
+from bandit_worker.config import Config
+from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.formats.evidence import (
+    CLICK_CELL,
+    IMPRESSION_CELL,
+    Configure,
+    Evidence,
+    LearnerInput,
+    Tick,
+)
+from bandit_worker.formats.outcomes import CLICKS, IMPRESSIONS, OUTCOMES
+from bandit_worker.formats.snapshot import SHARD, Snapshot
+from bandit_worker.learn.assessment import Assessment
+from bandit_worker.learn.experiment import Cells, Experiment
+from bandit_worker.limits import MAX_ARMS_IN_ALL
+from bandit_worker.messages.policy import Policy
+from bandit_worker.messages.status import ClickCounts, EventCounts, ImpressionCounts, Tally
+from bandit_worker.units import NEVER, micros
+
+_INBOX_BYTES = 32 << 20
+
+
+def configure_record(config: Config, revision: int) -> Configure:
+    settings = {
+        name: each.model_dump_json(exclude_defaults=True) for name, each in config.experiments.items()
+    }
+    return Configure(revision, settings)
+
+
+def _beginning(shards: int) -> Snapshot:
+    counts = np.zeros((2, len(OUTCOMES)), np.int64)
+    return Snapshot(
+        0, 0, Configure(NEVER, {}), np.array([(0, NEVER, 0)] * shards, SHARD), counts, 0, NEVER, NEVER, {}
+    )
+
+
+class Learner:
+    """Feed it the evidence partition's records in order, from `offset`."""
+
+    def __init__(self, shards: int, snapshot: Snapshot | None = None) -> None:
+        self._state = snapshot or _beginning(shards)
+        self._experiments = defaultdict(
+            Experiment, {name: Experiment(each) for name, each in self._state.experiments.items()}
+        )
+        self._inbox: list[Evidence] = []
+        self._inbox_bytes = 0
+        self._arm_names: dict[int, tuple[str, str]] = {}
+        self.changed: set[str] = set()
+        """Experiments whose policy may differ since the caller last emptied this."""
+        self.has_news = False
+        """Whether anything but ticks has arrived since the last tick."""
+        self._index_arms()
+        self._apply_settings()
+
+    @property
+    def offset(self) -> int:
+        return self._state.offset
+
+    @property
+    def version(self) -> int:
+        """Of the last record applied."""
+        return self._state.version_base + self._state.offset
+
+    @property
+    def configured(self) -> Configure:
+        return self._state.configured
+
+    def apply(self, record: LearnerInput) -> None:
+        state = self._state
+        state.offset += 1
+        if isinstance(record, Tick):
+            self._fold()
+            state.version_base = max(state.version_base, record.least_version - state.offset)
+            self.has_news = False
+        elif isinstance(record, Configure):
+            if record.revision >= state.configured.revision:
+                self._fold()
+                state.configured = record
+                self._apply_settings()
+        # Anything else is a repeat, or follows a lost write, after which its shard starts again.
+        elif record.offset == state.shards[record.shard]["next_offset"]:
+            self._receive(record)
+
+    def policy(self, name: str, published_at: datetime) -> Policy | None:
+        """As of the last tick. None if the experiment is not configured or has no arm to serve."""
+        experiment = self._experiments.get(name)
+        if experiment is None or experiment.settings is None or not experiment.served.any():
+            return None
+        assessment = Assessment(
+            experiment, experiment.settings, self._state.frontier, self._state.click_clock
+        )
+        return assessment.policy(name, self.version, published_at)
+
+    def tally(self) -> Tally:
+        state = self._state
+        impressions, clicks = (
+            dict(zip(OUTCOMES, counts, strict=True), read=sum(counts))
+            for counts in state.counts[[IMPRESSIONS, CLICKS]].tolist()
+        )
+        return Tally(
+            version=self.version,
+            events=EventCounts(impressions=ImpressionCounts(**impressions), clicks=ClickCounts(**clicks)),
+            lost_offsets=int(state.shards["lost_offsets"].max()),  # every shard sees every gap
+            untracked_events=state.untracked_events,
+        )
+
+    def snapshot(self) -> Snapshot:
+        """Shares memory with the learner: encode it before applying more."""
+        self._fold()
+        self._state.experiments = {name: each.state for name, each in self._experiments.items()}
+        return self._state
+
+    def _receive(self, evidence: Evidence) -> None:
+        shard = self._state.shards[evidence.shard]
+        shard["next_offset"] += 1
+        shard["click_clock"] = evidence.click_clock
+        shard["lost_offsets"] += evidence.lost_offsets
+        self._state.counts += evidence.counts
+        self._inbox.append(evidence)
+        self._inbox_bytes += (
+            evidence.impressions.nbytes + evidence.clicks.nbytes + len(evidence.names.encoded) + 2048
+        )
+        self.has_news = True
+        if self._inbox_bytes > _INBOX_BYTES:
+            self._fold()
+
+    def _apply_settings(self) -> None:
+        stored = self._state.configured.experiments
+        for name in self._experiments.keys() | stored.keys():
+            settings = ExperimentConfig.model_validate_json(stored[name]) if name in stored else None
+            if settings != self._experiments[name].settings:
+                self._experiments[name].configure(settings, self._state.frontier)
+                self.changed.add(name)
+                self.has_news = True
+
+    def _fold(self) -> None:
+        """Move the inbox into the experiments. Evidence waits there because one large step is cheaper."""
+        if not self._inbox:
+            return
+        inbox, self._inbox, self._inbox_bytes = self._inbox, [], 0
+        self._advance_clocks(max(each.frontier for each in inbox))
+        impressions = concatenate([each.impressions for each in inbox], IMPRESSION_CELL)
+        clicks = concatenate([each.clicks for each in inbox], CLICK_CELL)
+        keys, arms = np.unique(np.concatenate([impressions["arm"], clicks["arm"]]), return_inverse=True)
+        for evidence in inbox if not all(map(self._arm_names.__contains__, keys.tolist())) else ():
+            if not all(map(self._arm_names.__contains__, evidence.names.keys.tolist())):
+                self._arm_names |= evidence.names.decode()
+
+        spare_arms = MAX_ARMS_IN_ALL - sum(map(len, self._experiments.values()))
+        for name, cells in self._by_experiment(
+            keys, impressions, arms[: len(impressions)], clicks, arms[len(impressions) :]
+        ):
+            if name is None:  # clicks on arms that made way for others
+                self._state.untracked_events += int(cells.clicks["clicks"].sum())
+                continue
+            experiment = self._experiments[name]
+            spare_arms += len(experiment)
+            self._state.untracked_events += experiment.add(
+                cells, self._state.frontier, max(spare_arms - len(experiment), 0)
+            )
+            spare_arms -= len(experiment)
+            self.changed.add(name)
+        if len(self._arm_names) > 2 * MAX_ARMS_IN_ALL:
+            self._index_arms()
+
+    def _by_experiment(
+        self, keys: Ints, impressions: Table, impression_arms: Ints, clicks: Table, click_arms: Ints
+    ) -> list[tuple[str | None, Cells]]:
+        members: dict[str | None, list[tuple[int, str]]] = defaultdict(list)
+        for index, key in enumerate(keys.tolist()):
+            experiment, arm = self._arm_names.get(key, (None, ""))
+            members[experiment].append((index, arm))
+        group, place = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
+        indexes = [[index for index, _ in each] for each in members.values()]
+        for number, each in enumerate(indexes):
+            group[each], place[each] = number, np.arange(len(each))
+
+        def parts(cells: Table, arms: Ints) -> list[tuple[Table, Ints]]:
+            order = np.argsort(group[arms], kind="stable")
+            cuts = np.searchsorted(group[arms[order]], np.arange(1, len(members)))
+            return list(
+                zip(np.split(cells.take(order), cuts), np.split(place[arms[order]], cuts), strict=True)
+            )
+
+        tables = zip(
+            members.items(),
+            indexes,
+            parts(impressions, impression_arms),
+            parts(clicks, click_arms),
+            strict=False,
+        )
+        return [
+            (name, Cells(keys[own], [arm for _, arm in arms], *shown, *clicked))
+            for (name, arms), own, shown, clicked in tables
+        ]
+
+    def _advance_clocks(self, frontier: int) -> None:
+        state = self._state
+        # Until there is a frontier to bound it, the clock may stand on a wild timestamp.
+        before = state.click_clock if state.frontier > NEVER else NEVER
+        state.click_clock = max(before, int(state.shards["click_clock"].min()))
+        state.frontier = max(state.frontier, frontier)
+        if state.click_clock == before:
+            return
+        for name, experiment in self._experiments.items():
+            if experiment.settings and len(experiment):
+                closes = experiment.state.arms["last_seen"].max() + micros(
+                    experiment.settings.attribution_window
+                )
+                if closes > before:
+                    self.changed.add(name)
+
+    def _index_arms(self) -> None:
+        self._arm_names = {
+            key: (name, arm)
+            for name, experiment in self._experiments.items()
+            for key, arm in zip(experiment.state.arms["key"].tolist(), experiment.state.names, strict=True)
+        }

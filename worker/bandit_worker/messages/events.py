@@ -1,0 +1,80 @@
+"""The two input events."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+
+from bandit_worker.limits import MAX_ID_LENGTH, MAX_NAME_LENGTH, MAX_POSITION, MAX_REWARD
+from bandit_worker.messages.timestamps import Timestamp
+
+Stream = Literal["impressions", "clicks"]
+STREAMS: tuple[Stream, Stream] = ("impressions", "clicks")
+
+ID_PART_SEPARATOR = "\x1f"
+
+
+def as_text(value: object) -> str:
+    """7 and "7" are the same name."""
+    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
+        raise ValueError("must be an integer or a string that is not empty")
+    return str(value)
+
+
+def _text_or_integer(max_length: int) -> WithJsonSchema:
+    text = {"type": "string", "minLength": 1, "maxLength": max_length}
+    return WithJsonSchema({"anyOf": [text, {"type": "integer"}]})
+
+
+def _scalar(value: object) -> object:
+    if isinstance(value, list | dict):
+        raise ValueError('must be a number, string or boolean; to skip the context, map it to "" in [fields]')
+    return value
+
+
+Id = Annotated[
+    str, Field(max_length=MAX_ID_LENGTH), BeforeValidator(as_text), _text_or_integer(MAX_ID_LENGTH)
+]
+Name = Annotated[
+    str, Field(max_length=MAX_NAME_LENGTH), BeforeValidator(as_text), _text_or_integer(MAX_NAME_LENGTH)
+]
+Feature = Annotated[bool | int | float | str | None, BeforeValidator(_scalar)]
+
+
+class _Event(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    impression_id: Id
+    """Unique across experiments."""
+    timestamp: Timestamp | None = None
+    """ISO 8601 (UTC if it has no zone) or Unix time in s, ms, µs or ns. Defaults to the record's time."""
+
+
+class Impression(_Event):
+    """One arm, shown once. Unknown fields are ignored, and null is the same as absent."""
+
+    arm: Name
+    experiment: Name | None = None
+    """Optional when the config has only one experiment, or a default one."""
+    position: Annotated[int, Field(ge=1, le=MAX_POSITION)] | None = None
+    propensity: Annotated[float, Field(gt=0, le=1, allow_inf_nan=False)] | None = None
+    """The probability that this arm had of being shown at this position."""
+    policy_version: Annotated[int, Field(ge=0, le=2**63 - 1)] | None = None
+    eligible: list[Name] | None = None
+    """The arms that were allowed."""
+    holdout: bool | None = None
+    """Whether this was uniform holdout traffic."""
+    context: dict[str, Feature] | None = None
+
+
+class Click(_Event):
+    """A reward for an impression. Unknown fields are ignored, and null is the same as absent."""
+
+    reward: Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD, allow_inf_nan=False)] | None = None
+    """1 if absent."""
+    click_id: Id | None = None
+    """Without it, two clicks with the same impression, time and reward are one."""
+
+
+EVENT_MODELS: dict[Stream, type[Impression] | type[Click]] = {"impressions": Impression, "clicks": Click}
+
+JsonSchema = dict[str, Any]

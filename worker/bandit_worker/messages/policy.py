@@ -1,0 +1,67 @@
+"""The policy that the worker publishes."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from bandit_worker.messages.versioned import Model, Versioned
+
+
+class BetaPosterior(Model):
+    """A click rate."""
+
+    family: Literal["beta"] = "beta"
+    alpha: float
+    beta: float
+
+
+class GammaPosterior(Model):
+    """A mean count."""
+
+    family: Literal["gamma"] = "gamma"
+    shape: float
+    rate: float
+
+
+class StudentPosterior(Model):
+    """A mean amount: `location` plus `scale` times Student's t."""
+
+    family: Literal["student-t"] = "student-t"
+    location: float
+    scale: float
+    degrees_of_freedom: float
+
+
+class ArmPolicy(Model):
+    arm: str
+    weight: float
+    """The probability with which to show this arm. 0 if it must not be served."""
+    impressions: int
+    """Accepted so far."""
+    clicks: int
+    """Accepted so far."""
+    reward: float
+    """Accepted so far. A Bernoulli success counts 1."""
+    mean: float
+    """The posterior mean of the reward for one impression."""
+    interval: tuple[float, float]
+    """The central 95% of the posterior."""
+    p_best: float
+    """The posterior probability of being the best arm that may be served."""
+    traffic_share: float = 0.0
+    """This arm's share of recent impressions, as observed."""
+    posterior: Annotated[BetaPosterior | GammaPosterior | StudentPosterior, Field(discriminator="family")]
+
+
+class Policy(Versioned):
+    """How to choose among an experiment's arms. Readers keep the highest version that they have seen."""
+
+    experiment: str
+    version: int
+    """Grows with every publication. One version always means one set of weights."""
+    published_at: datetime
+    policy: str
+    arms: list[ArmPolicy]
+    estimated_regret: float = 0.0
+    """The reward lost so far against the best live arm at each time, by the posterior."""

@@ -1,0 +1,67 @@
+"""What `status` and `replay` report."""
+
+from pydantic import Field
+
+from bandit_worker.messages.policy import Policy
+from bandit_worker.messages.versioned import Model, Versioned
+
+
+class ImpressionCounts(Model):
+    """`read` is the sum of the others."""
+
+    read: int = 0
+    accepted: int = 0
+    duplicate: int = 0
+    late: int = 0
+    invalid: int = 0
+
+
+class ClickCounts(Model):
+    """`read` is the sum of the others."""
+
+    read: int = 0
+    accepted: int = 0
+    duplicate: int = 0
+    late: int = 0
+    orphan: int = 0
+    invalid: int = 0
+    waiting: int = 0
+
+
+class EventCounts(Model):
+    impressions: ImpressionCounts = ImpressionCounts()
+    clicks: ClickCounts = ClickCounts()
+
+
+class Tally(Versioned):
+    """The counts as of one policy version."""
+
+    version: int = 0
+    events: EventCounts = EventCounts()
+    lost_offsets: int = 0
+    """Input offsets that were deleted or skipped before they were read."""
+    untracked_events: int = 0
+    """Accepted events that are in no arm's totals, because there were too many arms."""
+
+    def warnings(self) -> list[str]:
+        found = []
+        if self.lost_offsets:
+            found.append(
+                f"The counts are incomplete: {self.lost_offsets:,} input offsets were deleted or skipped "
+                "before they were read. Keep the input topics for longer than the worker can be down."
+            )
+        if self.untracked_events:
+            found.append(
+                f"{self.untracked_events:,} accepted events are in no arm's totals, because there are too "
+                "many arm names. Check what producers send as the arm, or list the real ones in `arms`."
+            )
+        return found
+
+
+class Status(Model):
+    """The current policies, and what became of every record."""
+
+    policies: list[Policy]
+    events: EventCounts
+    warnings: list[str] = Field(default_factory=list)
+    """Reasons not to trust the counts."""

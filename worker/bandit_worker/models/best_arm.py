@@ -1,0 +1,57 @@
+"""The probability that each arm is the best, by quadrature, so that it is repeatable.
+
+G, the product of the arms' distribution functions, is the distribution of the maximum. The range is
+cut until no cell holds much of G, and each cell's share goes to the arms in proportion to the growth
+of their log distribution functions across it. The result sums to 1, and equal arms get equal shares.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bandit_worker.columns.kernel import Floats, Ints
+from bandit_worker.models.posteriors import Posterior
+
+_TAIL = 1e-7
+_CELLS = 48
+_FIRST_POINTS = 17
+_MOST_CUTS = 8
+_MOST_ROUNDS = 40
+
+
+class Race(NamedTuple):
+    p_best: Floats
+
+
+def race(posterior: Posterior) -> Race:
+    distinct, which = posterior.distinct()
+    copies = np.bincount(which)
+    # With many arms, the maximum lies in the far tail of each.
+    tops = distinct.quantile(1 - _TAIL / len(posterior))
+    low = distinct.quantile(_TAIL).max()
+    contenders = np.flatnonzero(tops >= min(low, tops.max()))
+    chances = np.zeros(len(distinct))
+    chances[contenders] = 1.0
+    if len(contenders) > 1:
+        _, log_cdfs = _grid(distinct.take(contenders), copies[contenders], low, tops.max())
+        growth = np.maximum(np.diff(log_cdfs, axis=0), 0)
+        cells = np.diff(np.exp(log_cdfs @ copies[contenders])).clip(0)
+        chances[contenders] = (cells / np.maximum(growth @ copies[contenders], 1e-300)) @ growth + 1e-300
+    p_best = chances[which]
+    return Race(p_best / p_best.sum())
+
+
+def _grid(posterior: Posterior, copies: Ints, low: float, high: float) -> tuple[Floats, Floats]:
+    """Points that cut G into small cells, and the arms' log distribution functions there."""
+    points, log_cdfs = np.empty(0), np.empty((0, len(posterior)))
+    new = np.linspace(low, high, _FIRST_POINTS)
+    for _ in range(_MOST_ROUNDS):
+        points, order = np.unique(np.concatenate([points, new]), return_index=True)
+        log_cdfs = np.concatenate([log_cdfs, np.log(np.maximum(posterior.cdf(new), 1e-300))])[order]
+        cuts = np.minimum((np.diff(np.exp(log_cdfs @ copies)) * _CELLS).astype(int), _MOST_CUTS).clip(0)
+        if not cuts.any():
+            break
+        cell = np.repeat(np.arange(len(cuts)), cuts)
+        step = np.arange(len(cell)) - (np.cumsum(cuts) - cuts)[cell] + 1
+        new = points[cell] + np.diff(points)[cell] * step / (cuts[cell] + 1)
+    return points, log_cdfs

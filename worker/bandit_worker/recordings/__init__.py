@@ -1,0 +1,1 @@
+"""Events on disk: reading, replaying, playing and importing them."""

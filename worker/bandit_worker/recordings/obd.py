@@ -1,0 +1,129 @@
+"""Converts a log of the Open Bandit Dataset (Saito et al., 2020) into a recording."""
+
+import csv
+import hashlib
+import json
+import re
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+
+import polars as pl
+
+from bandit_worker.config import Config
+from bandit_worker.errors import BanditError
+from bandit_worker.ingest.decoder import Decoder
+from bandit_worker.recordings.folder import ABOUT_FILE, About, read_lines
+
+_REQUIRED = ("timestamp", "item_id", "position", "click", "propensity_score")
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN_LINES = 50
+_CONFIG_FILE = "bandit.toml"
+
+
+def import_obd(file: Path, folder: Path) -> tuple[int, int]:
+    """Returns the numbers of impressions and clicks. The folder is written whole or not at all."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BanditError(f"{folder} exists and is not an empty folder. Choose another.")
+    log = _scan(file)
+    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.absolute().parent) as scratch:
+        try:
+            counts = _convert(file, log, Path(scratch))
+        except pl.exceptions.PolarsError as error:
+            raise BanditError(f"{file} cannot be read as UTF-8 CSV: {str(error).splitlines()[0]}") from None
+        folder.mkdir(exist_ok=True)
+        for written in Path(scratch).iterdir():
+            written.rename(folder / written.name)
+    return counts
+
+
+def _scan(file: Path) -> pl.LazyFrame:
+    """The needed columns as text, and each row's line number."""
+    with file.open(encoding="utf-8-sig", errors="replace", newline="\n") as text:
+        head = list(islice(iter(lambda: text.readline(1 << 16), ""), _HEADER_WITHIN_LINES))
+    for number, line in enumerate(head):
+        for separator in _SEPARATORS if "\r" not in line.rstrip() else "":
+            names = [
+                re.sub(r"[\s-]+", "_", name.strip().lower())
+                for name in next(csv.reader([line], delimiter=separator), [])
+            ]
+            if set(_REQUIRED) <= set(names):
+                wanted = [name for name in names if name in _REQUIRED or name.startswith("user_feature_")]
+                if len(set(wanted)) < len(wanted):
+                    raise BanditError(
+                        f"{file}: the header on line {number + 1} names a column twice. Remove one."
+                    )
+                rows = pl.scan_csv(
+                    file, separator=separator, skip_lines=number, infer_schema=False, glob=False
+                )
+                columns = [
+                    pl.nth(names.index(name)).str.strip_chars().replace("", None).alias(name)
+                    for name in wanted
+                ]
+                numbered = rows.select(columns).with_row_index("line", number + 2)
+                return numbered.filter(pl.any_horizontal(pl.col(wanted).is_not_null()))
+    raise BanditError(
+        f"{file} is not an Open Bandit Dataset log: "
+        f"no line near its top names the columns {', '.join(_REQUIRED)}. "
+        "Give a file such as random/all/all.csv, saved as UTF-8."
+    )
+
+
+def _number(name: str) -> pl.Expr:
+    return pl.col(name).str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+
+
+def _check(file: Path, log: pl.DataFrame) -> None:
+    expectations = {
+        # A spreadsheet's day number would pass for a time in 1970.
+        "timestamp": (
+            pl.col("timestamp").str.contains(r"^(\d{4}-\d\d-\d\d|\d{9})"),
+            "an ISO 8601 or Unix time",
+        ),
+        "item_id": (_number("item_id") % 1 == 0, "a whole number"),
+        "position": (_number("position") % 1 == 0, "a whole number"),
+        "click": (_number("click").is_in([0.0, 1.0]), "0 or 1"),
+        "propensity_score": (
+            _number("propensity_score").is_between(0, 1, "right"),
+            "a number above 0 and at most 1",
+        ),
+    }
+    if log.is_empty():
+        raise BanditError(f"{file} has a header but no rows.")
+    for name, (is_right, expected) in expectations.items():
+        for line, value in log.filter(~is_right.fill_null(False)).select("line", name).head(1).rows():
+            raise BanditError(f"{file}, line {line}: {name} is {value or ''!r:.80}, but must be {expected}.")
+
+
+def _convert(file: Path, rows: pl.LazyFrame, folder: Path) -> tuple[int, int]:
+    log = rows.collect(engine="streaming")
+    _check(file, log)
+    arm = _number("item_id").cast(pl.Int64)
+    # The rows have no ids. A prefix keeps different logs apart on one topic.
+    prefix = hashlib.sha256(str(log.head(100).select("timestamp", arm).rows()).encode()).hexdigest()[:8]
+    log = log.with_columns(impression_id=pl.format(prefix + "-{}", pl.int_range(pl.len())))
+    features = [name for name in log.columns if name.startswith("user_feature_")]
+    log.select(
+        "impression_id",
+        "timestamp",
+        arm.cast(pl.String).alias("arm"),
+        _number("position").cast(pl.Int64),
+        _number("propensity_score").alias("propensity"),
+        *([pl.struct(features).alias("context")] if features else []),
+    ).write_ndjson(folder / "impressions.jsonl")
+    # The log does not say when a click came, so it takes its impression's time.
+    clicks = log.filter(_number("click") == 1).select("impression_id", "timestamp")
+    clicks.write_ndjson(folder / "clicks.jsonl")
+
+    arms = json.dumps([str(item) for item in log.select(arm.unique().sort()).to_series()])
+    (folder / _CONFIG_FILE).write_text(f"[experiments.obd]\narms = {arms}\n")
+    (folder / ABOUT_FILE).write_text(
+        About(complete=True, source="Open Bandit Dataset").model_dump_json() + "\n"
+    )
+    decoder = Decoder(Config.from_table({"experiments": {"obd": {}}}))
+    for records in read_lines(folder / "impressions.jsonl"):
+        for letter in decoder.decode("impressions", 0, records, time.time_ns() // 1000)[1]:
+            raise BanditError(f"{file}, line {log['line'][letter.offset - 1]}: {letter.reason}.")
+    return len(log), len(clicks)

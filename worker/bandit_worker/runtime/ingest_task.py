@@ -1,0 +1,168 @@
+"""Runs the ingest stage for the input partitions that this worker owns."""
+
+import logging
+from collections import deque
+
+from bandit_worker.config import Config
+from bandit_worker.errors import StateError
+from bandit_worker.formats.shuffle import SHUFFLE, all_sources, source_of
+from bandit_worker.ingest.decoder import Decoder
+from bandit_worker.ingest.outbox import Cursor, Outbox
+from bandit_worker.ingest.progress import Progress
+from bandit_worker.ingest.records import Rows
+from bandit_worker.messages.dead_letter import DeadLetter
+from bandit_worker.runtime.log import Clock, Commit, Fetch, Log, Partition
+from bandit_worker.units import MINUTE, NEVER, micros
+
+logger = logging.getLogger(__name__)
+
+# Half of what an internal topic takes: the chunk that fills a round may be large too.
+ROUND_BYTES = 4_000_000
+_LETTERS_PER_TURN, _LETTER_BYTES_PER_TURN = 10_000, 8 << 20
+# An idle partition trails the newest by max_outage, so pausing at just that distance would deadlock.
+_PAUSE_MARGIN = 5 * MINUTE
+_COMPLAINT_INTERVAL_S = 60
+
+
+class IngestTask:
+    def __init__(self, config: Config, log: Log, clock: Clock, shards: int, owned: list[Partition]) -> None:
+        self._log, self._clock, self._shards = log, clock, shards
+        self._topics = config.kafka.input_topics
+        self._sources = {partition: self._source(partition) for partition in owned}
+        self._outbox = Outbox(self._load_cursors())
+        self._backlog: deque[Fetch] = deque()
+        self._in_flight: dict[Partition, Commit] = {}
+        self._acknowledged: dict[Partition, Commit] = {}
+        self._board: dict[int, int] = {}
+        self._partition_counts: tuple[int, ...] = ()
+        self._surveyed_progress = NEVER
+        self._last_round_s = self._last_complaint_s = -float("inf")
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        self._config, self._decoder = config, Decoder(config)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._backlog)
+
+    @property
+    def has_leapt(self) -> bool:
+        """Whether event time has moved so far that a partition added meanwhile must be known of first."""
+        return (
+            self._outbox.newest_progress()
+            > self._surveyed_progress + micros(self._config.allowed_lateness) // 2
+        )
+
+    def decode(self, fetches: list[Fetch]) -> None:
+        """Decode a round's worth, and send the dead letters. The rest waits for the next turn."""
+        self._backlog.extend(fetches)
+        outbox, letters, letter_bytes = self._outbox, 0, 0
+        while self._backlog and outbox.size_bytes < ROUND_BYTES:
+            if letters >= _LETTERS_PER_TURN or letter_bytes >= _LETTER_BYTES_PER_TURN:
+                break
+            fetch = self._backlog[0]
+            source = self._sources[fetch.partition]
+            if records := next(fetch.chunks, None):
+                rows, rejected = self._decoder.decode_topic(source, records, self._clock.wall())
+                outbox.add(source, rows, int(records.offsets[-1]) + 1)
+                letters += len(rejected)
+                letter_bytes += sum(map(self._send_letter, rejected))
+                continue
+            self._backlog.popleft()
+            if outbox.cursors[source].offset < fetch.end:
+                outbox.add(source, Rows(), fetch.end)
+            if fetch.is_at_end:
+                outbox.note_end(source)
+
+    def survey(self, partition_counts: tuple[int, ...]) -> None:
+        """Learn how far every partition is, and let those with nothing to read keep up."""
+        self._partition_counts = partition_counts
+        if not self._sources:
+            return
+        # The board first and the ends second: what a partition lacked after that moment is past max_outage.
+        commits = self._log.store.commits()
+        self._board = {
+            self._source(partition): Progress.from_metadata(commit.metadata).time
+            for partition, commit in commits.items()
+            if partition.topic in self._topics
+        }
+        newest = max(self._outbox.newest_progress(), *self._board.values(), NEVER)
+        for partition, end in self._log.store.ends(self._sources).items():
+            source = self._sources[partition]
+            if self._outbox.cursors[source].offset >= end:
+                self._outbox.note_end(source, newest - micros(self._config.max_outage))
+        self._surveyed_progress = self._outbox.newest_progress()
+        if any(commits.get(partition) != commit for partition, commit in self._acknowledged.items()):
+            self._log.member.commit(self._acknowledged, wait=False)
+
+    def too_far_ahead(self) -> set[Partition]:
+        """Reading these would only fill the join's memory until the slowest partition caught up."""
+        progress = self._board | {
+            source: cursor.progress.time for source, cursor in self._outbox.cursors.items()
+        }
+        slowest = min(progress.get(source, NEVER) for source in all_sources(self._partition_counts))
+        limit = slowest + micros(self._config.max_outage) + _PAUSE_MARGIN
+        return {partition for partition, source in self._sources.items() if progress[source] > limit}
+
+    def unfinished(self) -> set[Partition]:
+        return {fetch.partition for fetch in self._backlog}
+
+    def commit(self, wait: bool = False) -> None:
+        """Call after a flush: every shard then has the last round."""
+        if self._in_flight or wait:
+            self._acknowledged |= self._in_flight
+            self._in_flight = {}
+            self._log.member.commit(self._acknowledged, wait)
+
+    def send_round(self, least_interval_s: float) -> None:
+        """Call after `commit`. A round must not overtake a lost one, or the shards would skip its rows."""
+        outbox, now = self._outbox, self._clock.seconds()
+        if not outbox or (
+            now < self._last_round_s + least_interval_s and outbox.size_bytes < ROUND_BYTES // 2
+        ):
+            return
+        self._last_round_s = now
+        for shard, message in enumerate(
+            outbox.take_round(self._shards, self._partition_counts, self._config)
+        ):
+            self._log.writer.send(Partition(self._config.kafka.shuffle_topic, shard), SHUFFLE.encode(message))
+        cursors = ((partition, outbox.cursors[source]) for partition, source in self._sources.items())
+        self._in_flight = {
+            partition: Commit(each.offset, each.progress.to_metadata()) for partition, each in cursors
+        }
+
+    def _source(self, partition: Partition) -> int:
+        return source_of(self._topics.index(partition.topic), partition.partition)
+
+    def _load_cursors(self) -> dict[int, Cursor]:
+        store, cursors = self._log.store, {}
+        commits, starts, ends = store.commits(), store.starts(self._sources), store.ends(self._sources)
+        for partition, source in self._sources.items():
+            offset, metadata = commits.get(partition, Commit(starts[partition], ""))
+            where = f"{partition.topic} (partition {partition.partition})"
+            if offset > ends[partition]:
+                raise StateError(
+                    f"{where} was read up to offset {offset} but now ends at {ends[partition]}, so the "
+                    "broker has lost records. Rebuild the counts under a new kafka.group."
+                )
+            if offset < starts[partition]:
+                logger.error(
+                    "Offsets %d to %d of %s were deleted before they were read, so the counts are "
+                    "incomplete. Keep the input for longer than the worker can be down.",
+                    *(offset, starts[partition] - 1, where),
+                )
+            cursors[source] = Cursor(max(offset, starts[partition]), Progress.from_metadata(metadata))
+            self._log.member.seek(partition, cursors[source].offset)
+        return cursors
+
+    def _send_letter(self, letter: DeadLetter) -> int:
+        topic, value = self._config.kafka.dead_letters_topic, letter.model_dump_json().encode()
+        self._log.writer.publish(topic, value)
+        if self._clock.seconds() >= self._last_complaint_s + _COMPLAINT_INTERVAL_S:
+            self._last_complaint_s = self._clock.seconds()
+            logger.warning(
+                "Invalid records are going to %s, such as offset %d of %s (partition %d): %r",
+                *(topic, letter.offset, letter.topic, letter.partition, letter.reason),
+            )
+        return len(value)

@@ -1,0 +1,118 @@
+"""Runs the learner, and publishes its policies."""
+
+import logging
+from uuid import uuid4
+
+from bandit_worker.config import Config
+from bandit_worker.formats.evidence import EVIDENCE, Tick
+from bandit_worker.formats.manifest import TALLY_KEY
+from bandit_worker.formats.snapshot import SNAPSHOT
+from bandit_worker.learn.learner import Learner
+from bandit_worker.messages.policy import Policy
+from bandit_worker.runtime.log import Clock, Fetch, Log, Partition
+from bandit_worker.runtime.published import Published
+from bandit_worker.runtime.snapshots import Position, SnapshotStore, internal_messages
+from bandit_worker.runtime.vitals import Outlook
+from bandit_worker.units import to_datetime
+
+logger = logging.getLogger(__name__)
+
+# Publishing may take at most a quarter of the worker's time, however many experiments there are.
+_REST_OVER_WORK = 3
+
+
+class LearnTask:
+    def __init__(self, config: Config, log: Log, clock: Clock, shards: int) -> None:
+        self.config, self._log, self._clock = config, log, clock
+        kafka = config.kafka
+        self._evidence = Partition(kafka.evidence_topic, 0)
+        self._snapshots = SnapshotStore(log, Partition(kafka.snapshots_topic, 0), self._evidence)
+        stored = self._snapshots.load()
+        self.learner = Learner(shards, SNAPSHOT.decode(stored) if stored else None)
+        self._saved_offset = self.offset
+        self._policies = Published(log.store, kafka.policies_topic)
+        self._tallies = Published(log.store, kafka.status_topic)
+        self._author = uuid4().hex
+        self._is_tick_wanted, self._is_tick_pending = True, False
+        self._next_tick_s = clock.seconds()
+        self.outlook: Outlook | None = None
+        """What was last published."""
+
+    @property
+    def offset(self) -> int:
+        return self.learner.offset
+
+    @property
+    def unsaved(self) -> int:
+        return self.offset - self._saved_offset
+
+    def apply(self, fetch: Fetch) -> None:
+        for value in internal_messages(fetch, self.offset):
+            record, started_s = EVIDENCE.decode(value), self._clock.seconds()
+            self.learner.apply(record)
+            if isinstance(record, Tick) and record.author == self._author:
+                self._publish()
+                now_s = self._clock.seconds()
+                self._next_tick_s = max(self._next_tick_s, now_s + _REST_OVER_WORK * (now_s - started_s))
+                self._is_tick_pending = False
+            elif isinstance(record, Tick):
+                self._is_tick_wanted = True  # its author may have died before publishing
+
+    def tick_if_due(self) -> None:
+        now_s = self._clock.seconds()
+        if (
+            self._is_tick_pending
+            or now_s < self._next_tick_s
+            or not (self._is_tick_wanted or self.learner.has_news)
+        ):
+            return
+        published = (self._policies.highest.get(name.encode()) for name in self._experiment_names())
+        least_version = 1 + max((each.version for each in published if each), default=0)
+        self._log.writer.send(self._evidence, EVIDENCE.encode(Tick(self._author, least_version)))
+        self._is_tick_wanted, self._is_tick_pending = False, True
+        self._next_tick_s = now_s + self.config.publish_interval.total_seconds()
+
+    def watch(self) -> None:
+        """Publish again wherever another writer, such as a worker that was frozen, had the last word."""
+        touched, group = self._policies.refresh(), self.config.kafka.group
+        self._tallies.refresh()
+        if self.outlook is None:
+            return
+        ours = {name: policy for name, policy in self.outlook.policies.items() if name.encode() in touched}
+        self._policies.refuse_rivals(group, ours, before_us=True)
+        for name, policy in ours.items():
+            last, highest = self._policies.last.get(name.encode()), self._policies.highest.get(name.encode())
+            if not last or last != highest or (last.version, last.group) != (policy.version, group):
+                self.learner.changed.add(name)
+                self._is_tick_wanted = True
+        tally = self._tallies.last.get(TALLY_KEY)
+        if tally and tally.version != self.outlook.tally.version:
+            self._is_tick_wanted = True
+
+    def save(self) -> None:
+        self._snapshots.save(SNAPSHOT.encode(self.learner.snapshot()), Position(self.offset, self.offset))
+        self._saved_offset = self.offset
+
+    def _experiment_names(self) -> set[str]:
+        return {*self.config.experiments, *self.learner.configured.experiments}
+
+    def _publish(self) -> None:
+        learner, writer, kafka = self.learner, self._log.writer, self.config.kafka
+        now, before = to_datetime(self._clock.wall()), self.outlook
+        policies: dict[str, Policy] = {}
+        for name in learner.configured.experiments:
+            policy = before.policies.get(name) if before else None
+            if name in learner.changed and (policy := learner.policy(name, now)):
+                writer.publish(kafka.policies_topic, policy.model_dump_json().encode(), name.encode())
+            if policy:
+                policies[name] = policy
+        learner.changed.clear()
+        # The counts after the policies, so that whoever sees the counts can find policies that include them.
+        writer.flush()
+        tally = learner.tally()
+        writer.publish(kafka.status_topic, tally.model_dump_json().encode(), TALLY_KEY)
+        writer.flush()
+        self.outlook = Outlook(policies, tally)
+        if not before or tally.lost_offsets > before.tally.lost_offsets or not before.tally.warnings():
+            for warning in tally.warnings():
+                logger.error(warning)

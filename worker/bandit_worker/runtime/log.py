@@ -1,0 +1,98 @@
+"""What the worker needs from Kafka. Any of these calls may raise `LogError`."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:  # it brings in numba, which a reader of policies does without
+    from bandit_worker.ingest.records import Records
+
+
+class Partition(NamedTuple):
+    topic: str
+    partition: int
+
+
+class TopicInfo(NamedTuple):
+    id: str | None
+    partitions: int
+
+
+class Commit(NamedTuple):
+    offset: int
+    metadata: str
+
+
+class Record(NamedTuple):
+    offset: int
+    key: bytes | None
+    value: bytes | None
+    group: str | None
+    """Of the worker that wrote it, if it was signed."""
+
+
+class Fetch(NamedTuple):
+    partition: Partition
+    chunks: Iterator["Records"]
+    end: int
+    """The next offset, after any transaction markers."""
+    is_at_end: bool
+
+
+class Store(Protocol):
+    def topics(self, names: Collection[str]) -> dict[str, TopicInfo]:
+        """Those that exist."""
+
+    def starts(self, partitions: Collection[Partition]) -> dict[Partition, int]: ...
+
+    def ends(self, partitions: Collection[Partition]) -> dict[Partition, int]: ...
+
+    def commits(self) -> dict[Partition, Commit]: ...
+
+    def read(self, partition: Partition, start: int) -> Iterator[Record]:
+        """From `start`, or the first record that is left, to at least where the partition ends now."""
+
+    def trim(self, partition: Partition, before: int) -> None: ...
+
+    def group_is_live(self, group: str) -> bool: ...
+
+
+class Writer(Protocol):
+    def send(self, partition: Partition, value: bytes) -> None: ...
+
+    def publish(self, topic: str, value: bytes, key: bytes | None = None) -> None:
+        """Send a message that people read: compressed, and signed with the group."""
+
+    def flush(self) -> None:
+        """Wait until all that was sent is durable. If this fails, any of it may or may not be."""
+
+
+class Member(Protocol):
+    def is_rebalancing(self) -> bool: ...
+
+    def rejoin(self) -> set[Partition] | None:
+        """The new assignment, or None if the group has not settled yet. Seek every partition in it."""
+
+    def seek(self, partition: Partition, offset: int) -> None: ...
+
+    def pause_only(self, partitions: Collection[Partition]) -> None: ...
+
+    def poll(self, timeout_s: float) -> list[Fetch]: ...
+
+    def commit(self, commits: Mapping[Partition, Commit], wait: bool) -> None:
+        """Best effort: a lost commit only makes the next owner read some records again."""
+
+
+@dataclass(frozen=True)
+class Log:
+    store: Store
+    writer: Writer
+    member: Member
+
+
+@dataclass(frozen=True)
+class Clock:
+    seconds: Callable[[], float] = time.monotonic
+    wall: Callable[[], int] = lambda: time.time_ns() // 1000
+    sleep: Callable[[float], None] = time.sleep

@@ -1,0 +1,161 @@
+"""One worker's loop: it runs each stage for the partitions that the group gives it.
+
+After a `LogError` a worker is thrown away, and a new one starts from what is stored. So a failed call
+and a crash are the same thing, and there is one path of recovery.
+"""
+
+import logging
+
+from bandit_worker.config import Config
+from bandit_worker.errors import BanditError, LogError
+from bandit_worker.formats.evidence import EVIDENCE
+from bandit_worker.formats.manifest import MANIFEST_KEY
+from bandit_worker.learn.learner import configure_record
+from bandit_worker.runtime.ingest_task import IngestTask
+from bandit_worker.runtime.join_task import JoinTask
+from bandit_worker.runtime.learn_task import LearnTask
+from bandit_worker.runtime.lineage import manifest_of, verify_lineage
+from bandit_worker.runtime.log import Clock, Log, Partition
+from bandit_worker.runtime.vitals import Vitals
+
+logger = logging.getLogger(__name__)
+
+_SURVEY_INTERVAL_S, _PAUSED_SURVEY_INTERVAL_S = 1.0, 0.05
+_SAVE_INTERVAL_S = 10.0
+_POLL_S = 0.1
+
+
+class Worker:
+    def __init__(self, config: Config, log: Log, clock: Clock, vitals: Vitals) -> None:
+        self._config, self._log, self._clock, self._vitals = config, log, clock, vitals
+        kafka = config.kafka
+        self._topics = log.store.topics(kafka.all_topics)
+        if missing := [name for name in kafka.all_topics if name not in self._topics]:
+            raise LogError(f"The topic {missing[0]} is missing.")
+        if not verify_lineage(kafka, log.store, self._topics):
+            manifest = manifest_of(kafka, self._topics).model_dump_json().encode()
+            log.writer.publish(kafka.status_topic, manifest, MANIFEST_KEY)
+            log.writer.flush()
+        self._shards = self._topics[kafka.shuffle_topic].partitions
+        self._evidence = Partition(kafka.evidence_topic, 0)
+        self._ingest: IngestTask | None = None
+        self._joins: dict[Partition, JoinTask] = {}
+        self._learn: LearnTask | None = None
+        self._saved_s: dict[Partition, float] = {}
+        self._surveyed_s = self._watched_s = self._polled_s = -float("inf")
+        self._is_config_announced = False
+
+    def turn(self) -> None:
+        if self._log.member.is_rebalancing() or self._ingest is None:
+            self._rejoin()
+            return
+        ingest, interval_s = self._ingest, self._config.publish_interval.total_seconds()
+        ahead = ingest.too_far_ahead()
+        self._log.member.pause_only(ahead | ingest.unfinished())
+        fetches = self._log.member.poll(0 if ingest.is_busy else min(interval_s / 4, _POLL_S))
+
+        # 1. Decode new input while the last turn's messages are in flight.
+        ingest.decode([each for each in fetches if each.partition not in self._stateful()])
+        since_survey_s = self._clock.seconds() - self._surveyed_s
+        if ingest.has_leapt or since_survey_s >= (_PAUSED_SURVEY_INTERVAL_S if ahead else _SURVEY_INTERVAL_S):
+            self._survey(ingest)
+        # 2. Make those messages durable, and only then commit the input that they cover.
+        self._log.writer.flush()
+        ingest.commit()
+        # 3. Send the next round, and run the other two stages on what has come back.
+        ingest.send_round(least_interval_s=min(interval_s / 4, 1))
+        for fetch in fetches:
+            if task := self._stateful().get(fetch.partition):
+                task.apply(fetch)
+        self._check_memory()
+        self._steer_learner()
+        # 4. Store one stage's state, so that the log behind it can go.
+        self._save_one()
+        self._vitals.note_work()
+        # Fetching a trickle as fast as it comes would keep a core busy.
+        if not ingest.is_busy and all(each.is_at_end for each in fetches):
+            self._clock.sleep(max(self._polled_s + min(interval_s / 20, _POLL_S) - self._clock.seconds(), 0))
+        self._polled_s = self._clock.seconds()
+
+    def stop(self) -> None:
+        """Hand over with as little as possible to be read again."""
+        self._settle_ingest()
+        for task in self._stateful().values():
+            if task.unsaved:
+                task.save()
+
+    def _stateful(self) -> dict[Partition, JoinTask | LearnTask]:
+        return {**self._joins, **({self._evidence: self._learn} if self._learn else {})}
+
+    def _settle_ingest(self) -> None:
+        """Send and commit all that has been decoded."""
+        if ingest := self._ingest:
+            self._ingest = None
+            self._log.writer.flush()
+            ingest.commit()
+            ingest.send_round(least_interval_s=0)
+            self._log.writer.flush()
+            ingest.commit(wait=True)
+
+    def _rejoin(self) -> None:
+        self._vitals.outlook = None
+        self._settle_ingest()
+        assignment = self._log.member.rejoin()
+        if assignment is None:
+            self._vitals.note_obstacle("waiting for the consumer group to settle")
+            return
+        config, log, kafka = self._config, self._log, self._config.kafka
+        self._joins = {
+            partition: self._joins.get(partition) or JoinTask(kafka, log, partition)
+            for partition in sorted(assignment)
+            if partition.topic == kafka.shuffle_topic
+        }
+        if self._evidence not in assignment:
+            self._learn = None
+        elif self._learn is None:
+            self._learn = LearnTask(config, log, self._clock, self._shards)
+        for partition, task in self._stateful().items():
+            log.member.seek(partition, task.offset)
+            self._saved_s.setdefault(partition, self._clock.seconds())
+        inputs = sorted(partition for partition in assignment if partition.topic in kafka.input_topics)
+        self._ingest = IngestTask(config, log, self._clock, self._shards, inputs)
+        self._survey(self._ingest)
+        if not self._is_config_announced:
+            self._is_config_announced = True
+            log.writer.send(self._evidence, EVIDENCE.encode(configure_record(config, self._clock.wall())))
+        logger.info(
+            "Working on %d input partitions and %d of %d join shards%s.",
+            *(len(inputs), len(self._joins), self._shards, ", and learning" if self._learn else ""),
+        )
+
+    def _survey(self, ingest: IngestTask) -> None:
+        topics = self._log.store.topics(self._topics)
+        for name, info in self._topics.items():
+            if name not in topics or topics[name].id != info.id:
+                raise LogError(f"The topic {name} was deleted.")
+        ingest.survey(tuple(topics[name].partitions for name in self._config.kafka.input_topics))
+        self._surveyed_s = self._clock.seconds()
+
+    def _steer_learner(self) -> None:
+        if self._learn:
+            if self._clock.seconds() >= self._watched_s + _SURVEY_INTERVAL_S:
+                self._learn.watch()
+                self._watched_s = self._clock.seconds()
+            self._learn.tick_if_due()
+            self._vitals.outlook = self._learn.outlook
+
+    def _save_one(self) -> None:
+        for partition, task in self._stateful().items():
+            if task.unsaved and self._clock.seconds() >= self._saved_s[partition] + _SAVE_INTERVAL_S:
+                task.save()
+                self._saved_s[partition] = self._clock.seconds()
+                return
+
+    def _check_memory(self) -> None:
+        limit, shards = self._config.max_pending_events, [task.shard for task in self._joins.values()]
+        if all(sum(shard.held_events(exact) for shard in shards) > limit for exact in (False, True)):
+            raise BanditError(
+                f"The join holds more than {limit:,} events (max_pending_events). Nothing is lost: "
+                "raise that "
+                "limit if there is memory for it, or run more workers."
+            )

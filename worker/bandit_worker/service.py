@@ -1,0 +1,100 @@
+"""`run`: connects a worker to Kafka, and keeps one running until told to stop."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Event
+
+from bandit_worker.config import Config
+from bandit_worker.errors import LogError
+from bandit_worker.kafka.member import KafkaMember
+from bandit_worker.kafka.store import KafkaStore
+from bandit_worker.kafka.topics import check_own_topics, create_topics, plans_for
+from bandit_worker.kafka.writer import KafkaWriter
+from bandit_worker.monitoring.server import serve_monitoring
+from bandit_worker.runtime.lineage import verify_lineage
+from bandit_worker.runtime.log import Clock, Log
+from bandit_worker.runtime.published import Published, RivalError
+from bandit_worker.runtime.vitals import Vitals
+from bandit_worker.runtime.worker import Worker
+from bandit_worker.warm_up import warm_up
+
+logger = logging.getLogger(__name__)
+
+_RETRY_S = 1.0
+
+
+class Service:
+    def __init__(self, config: Config, stopping: Event) -> None:
+        self._config, self._stopping, self._clock = config, stopping, Clock()
+        self._vitals = Vitals(self._clock)
+        self._last_obstacle: str | None = None
+
+    def run(self) -> None:
+        """Raises if Kafka cannot be reached at first. Later failures of Kafka are waited out."""
+        with serve_monitoring(self._config.metrics, self._vitals):
+            store: KafkaStore | None = KafkaStore(self._config.kafka)
+            warm_up(self._config)
+            while not self._stopping.is_set():
+                try:
+                    with store or KafkaStore(self._config.kafka) as connected:
+                        self._work(connected)
+                except LogError as error:
+                    self._vitals.outlook = None
+                    self._wait_out(f"{error} Starting again from what is stored.")
+                store = None
+        logger.info("Stopped.")
+
+    def _work(self, store: KafkaStore) -> None:
+        if not (self._await_inputs(store) and self._await_rivals(store)):
+            return
+        kafka = self._config.kafka
+        verify_lineage(kafka, store, store.topics(kafka.all_topics))  # before a lost topic is made anew
+        create_topics(store, plans_for(store))
+        for warning in check_own_topics(store):
+            logger.warning(warning)
+        with self._open_log(store) as log:
+            worker = Worker(self._config, log, self._clock, self._vitals)
+            while not self._stopping.is_set():
+                worker.turn()
+            self._vitals.note_obstacle("stopping")
+            worker.stop()
+
+    @contextmanager
+    def _open_log(self, store: KafkaStore) -> Iterator[Log]:
+        with KafkaWriter(store.kafka) as writer, KafkaMember(store.kafka) as member:
+            yield Log(store, writer, member)
+
+    def _await_inputs(self, store: KafkaStore) -> bool:
+        names = self._config.kafka.input_topics
+        while missing := sorted(set(names) - store.topics(names).keys()):
+            what = f"topic {missing[0]} does" if len(missing) == 1 else f"topics {' and '.join(missing)} do"
+            self._wait_out(
+                f"The input {what} not exist. Waiting; create them, or check [kafka] in the config."
+            )
+            if self._stopping.is_set():
+                return False
+        return True
+
+    def _await_rivals(self, store: KafkaStore) -> bool:
+        """A group that was killed looks alive until its sessions run out, so a rival gets that long to go."""
+        kafka = self._config.kafka
+        deadline = time.monotonic() + kafka.session_timeout.total_seconds() + _RETRY_S
+        policies = Published(store, kafka.policies_topic)
+        while not self._stopping.is_set():
+            try:
+                policies.refuse_rivals(kafka.group, self._config.experiments)
+                return True
+            except RivalError:
+                if time.monotonic() > deadline:
+                    raise
+                self._wait_out(f"Waiting for another group that publishes to {kafka.policies_topic} to stop.")
+        return False
+
+    def _wait_out(self, obstacle: str) -> None:
+        if obstacle != self._last_obstacle or self._vitals.why_not_ready() is None:
+            logger.warning(obstacle)
+        self._last_obstacle = obstacle
+        self._vitals.note_obstacle(obstacle)
+        self._stopping.wait(_RETRY_S / 2)

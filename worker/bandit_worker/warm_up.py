@@ -1,0 +1,35 @@
+"""Compiles the kernels, or loads them from the cache, before anyone is waiting on this worker."""
+
+import numpy as np
+from kafka.record import MemoryRecordsBuilder
+
+from bandit_worker.columns.grouping import split
+from bandit_worker.columns.kernel import as_bytes
+from bandit_worker.columns.packing import pack, unpack
+from bandit_worker.config import Config
+from bandit_worker.engine import Engine
+from bandit_worker.formats.shuffle import INVALID_ROW
+from bandit_worker.kafka.batches import find_batches
+from bandit_worker.kafka.unbatch import unbatch
+from bandit_worker.runtime.log import Partition
+
+
+def warm_up(config: Config) -> None:
+    builder = MemoryRecordsBuilder(magic=2, compression_type=0, batch_size=1000)
+    builder.append(0, None, b"{}")
+    builder.close()
+    data = as_bytes(bytes(builder.buffer()))
+    list(unbatch(Partition("", 0), data, find_batches(data), 0))
+    unpack(pack(np.zeros((2, 2), np.int64)), 2, 2)
+    split(np.zeros(2, INVALID_ROW), "id_high", 2)
+
+    policies = {each.policy: {"policy": each.policy} for each in config.experiments.values()}
+    engine = Engine(Config.from_table({"experiments": policies}))
+    for name in policies:
+        events = [
+            {"impression_id": f"{name}{n}", "experiment": name, "arm": n % 2, "timestamp": n}
+            for n in range(4)
+        ]
+        engine.process(clicks=events)
+        engine.process(impressions=events)
+    engine.status()
