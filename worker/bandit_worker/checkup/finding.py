@@ -5,5 +5,5 @@ from typing import Literal, NamedTuple
 
 class Finding(NamedTuple):
     level: Literal["ok", "note", "problem", ""]
-    """A problem would stop the worker or leave it nothing to learn from. "" adds detail to the line before."""
+    """A problem would stop the worker or leave it nothing to learn. "" adds to the line before."""
     text: str

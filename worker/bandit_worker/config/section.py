@@ -7,8 +7,9 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 
 def suggestion(word: str, known: list[str]) -> str:
-    nearest = get_close_matches(word.lower(), known, n=1, cutoff=0.5)
-    return f"did you mean {nearest[0]!r}?" if nearest else f"expected one of {', '.join(known)}"
+    if nearest := get_close_matches(word.lower(), known, n=1, cutoff=0.5):
+        return f"did you mean {nearest[0]!r}?"
+    return f"expected one of {', '.join(known[:30])}{', ...' if len(known) > 30 else ''}"
 
 
 class Section(BaseModel):

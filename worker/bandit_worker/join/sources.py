@@ -51,7 +51,7 @@ class Sources:
         return int(self.table["progress"].max())
 
     def click_clock(self, lateness: int, outage: int) -> int:
-        """The time up to which clicks have arrived. It stops in an outage, so silence is not read as misses."""
+        """The time up to which clicks have arrived. It stops in an outage: silence is not misses."""
         sources = self.table[len(self._partition_counts) - 1 :: 2]
         sources = sources[sources["announced"] == 1]
         behind = sources["progress"][sources["caught_up"] == 0]

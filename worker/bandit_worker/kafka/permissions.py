@@ -32,4 +32,4 @@ def missing_permissions(store: KafkaStore) -> Iterator[str]:
         )
         for result in trial["topics"]:
             if errors.for_code(result["error_code"]) is errors.TopicAuthorizationFailedError:
-                yield f"An ACL is missing: CREATE on the topic {result['name']}. Grant it, or have the topic created."
+                yield f"An ACL is missing: CREATE on the topic {result['name']}, unless someone creates it."

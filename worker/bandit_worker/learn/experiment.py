@@ -10,7 +10,7 @@ from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.formats.snapshot import ARM, ExperimentState
 from bandit_worker.learn import roster
 from bandit_worker.learn.history import empty_history, with_cells
-from bandit_worker.units import FOREVER, NEVER
+from bandit_worker.units import FOREVER, NEVER, micros
 
 _UNSEEN_ARM = np.array([(0, 0, 0, FOREVER, NEVER, NEVER, 0.0)], ARM)
 
@@ -38,6 +38,18 @@ class Experiment:
     @property
     def served(self) -> Bools:
         return np.asarray(self.state.arms["served_until"] == FOREVER)
+
+    def depends_on_clocks(self, click_clock: int, now: int) -> bool:
+        """Whether the policy can change when the clocks move on from these times, without new evidence."""
+        settings, arms = self.settings, self.state.arms
+        if settings is None or not arms["impressions"].any():
+            return False
+        has_open_windows = arms["last_seen"].max() + micros(settings.attribution_window) > click_clock
+        return bool(has_open_windows or settings.half_life or self.is_warming_up(now))
+
+    def is_warming_up(self, now: int) -> bool:
+        warm_up = micros(self.settings.warm_up) if self.settings else 0
+        return warm_up > 0 and bool(now < self.state.arms["first_seen"].min(initial=FOREVER) + warm_up)
 
     def configure(self, settings: ExperimentConfig | None, now: int) -> None:
         self.settings = settings
@@ -103,8 +115,9 @@ class Experiment:
         """Work out which arms may be served now."""
         if self.settings is None:
             return
+        self._keep_arms(roster.listed_arms(self.state.names, self.state.arms, self.settings, now))
         arms = self.state.arms
-        served = roster.served_arms(self.state.names, arms, self.settings)
+        served = roster.served_arms(self.state.names, arms, self.settings, now)
         stopped = self.served & ~served
         arms["served_until"][stopped] = np.minimum(arms["last_seen"][stopped], now)
         arms["served_until"][served] = FOREVER

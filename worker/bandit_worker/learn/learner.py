@@ -23,7 +23,7 @@ from bandit_worker.learn.experiment import Cells, Experiment
 from bandit_worker.limits import MAX_ARMS_IN_ALL
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.status import ClickCounts, EventCounts, ImpressionCounts, Tally
-from bandit_worker.units import NEVER, micros
+from bandit_worker.units import NEVER
 
 _INBOX_BYTES = 32 << 20
 
@@ -204,19 +204,15 @@ class Learner:
 
     def _advance_clocks(self, frontier: int) -> None:
         state = self._state
-        # Until there is a frontier to bound it, the clock may stand on a wild timestamp.
-        before = state.click_clock if state.frontier > NEVER else NEVER
-        state.click_clock = max(before, int(state.shards["click_clock"].min()))
+        clocks = (state.click_clock, state.frontier)
+        # Until there is a frontier to bound it, the click clock may stand on a wild timestamp.
+        least = state.click_clock if state.frontier > NEVER else NEVER
+        state.click_clock = max(least, int(state.shards["click_clock"].min()))
         state.frontier = max(state.frontier, frontier)
-        if state.click_clock == before:
-            return
-        for name, experiment in self._experiments.items():
-            if experiment.settings and len(experiment):
-                closes = experiment.state.arms["last_seen"].max() + micros(
-                    experiment.settings.attribution_window
-                )
-                if closes > before:
-                    self.changed.add(name)
+        if (state.click_clock, state.frontier) != clocks:
+            self.changed |= {
+                name for name, each in self._experiments.items() if each.depends_on_clocks(least, clocks[1])
+            }
 
     def _index_arms(self) -> None:
         self._arm_names = {

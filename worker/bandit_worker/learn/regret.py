@@ -6,7 +6,7 @@ from bandit_worker.columns.kernel import Floats, Ints, Table
 
 
 def estimated_regret(shown: Floats, means: Floats, first: Ints, last: Ints, arms: Table) -> float:
-    """`shown` and `means` are [epoch, arm]. An arm is live from its first impression for as long as it is served."""
+    """`shown` and `means` are [epoch, arm]. An arm is live from its first impression while served."""
     ever = np.flatnonzero(arms["first_seen"] <= arms["served_until"])
     if not len(ever) or not len(shown):
         return 0.0

@@ -4,12 +4,14 @@ from collections.abc import Collection
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Table
+from bandit_worker.columns.kernel import Bools, Ints, Table
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.limits import MAX_ARMS, MAX_UNLISTED_ARMS
+from bandit_worker.units import DAY, NEVER, micros
 
 PROBATION = 20
 """Impressions before a discovered arm is served, so that a typo never wins traffic."""
+LISTED_AFTER_RETIRING = 30 * DAY
 
 
 def among(names: list[str], chosen: Collection[str]) -> Bools:
@@ -18,16 +20,27 @@ def among(names: list[str], chosen: Collection[str]) -> Bools:
 
 def named_arms(settings: ExperimentConfig) -> tuple[str, ...]:
     """The arms that the config wants served, whether or not they have been seen."""
-    return settings.arms or ()
+    return settings.arms or tuple(settings.pinned)
 
 
-def served_arms(names: list[str], arms: Table, settings: ExperimentConfig) -> Bools:
+def _absences(arms: Table, now: int) -> Ints:
+    """Measured on the experiment's own traffic, so that a pause of the whole experiment retires nothing."""
+    return np.asarray(min(now, arms["last_seen"].max(initial=NEVER)) - arms["last_seen"])
+
+
+def served_arms(names: list[str], arms: Table, settings: ExperimentConfig, now: int) -> Bools:
     allowed, named = ~among(names, settings.disabled), among(names, named_arms(settings))
     if settings.arms:
         return allowed & named
-    present = allowed & (arms["impressions"] > 0)
+    present = allowed & (arms["impressions"] > 0) & (_absences(arms, now) <= micros(settings.retire_after))
     proven = present & (arms["impressions"] >= PROBATION)
     return np.asarray((proven if proven.any() else present) | (allowed & named))
+
+
+def listed_arms(names: list[str], arms: Table, settings: ExperimentConfig, now: int) -> Bools:
+    """Which arms are still shown in the policy."""
+    recent = _absences(arms, now) <= micros(settings.retire_after) + LISTED_AFTER_RETIRING
+    return np.asarray(recent & (arms["last_seen"] > NEVER) | among(names, named_arms(settings)))
 
 
 def room_for_arms(settings: ExperimentConfig | None) -> int:

@@ -54,6 +54,26 @@ class ArmPolicy(Model):
     posterior: Annotated[BetaPosterior | GammaPosterior | StudentPosterior, Field(discriminator="family")]
 
 
+class Verdict(Model):
+    leader: str
+    """The served arm with the highest posterior mean."""
+    expected_loss: float
+    """What showing only the leader is expected to lose against the best arm, for each impression."""
+    decided: bool
+    """Whether that loss is within `tolerated_loss`. It does not say that the other arms are worse."""
+
+
+class Lift(Model):
+    """The policy's traffic against the uniform holdout, as reward for each impression."""
+
+    policy_mean: float
+    holdout_mean: float
+    difference: float
+    interval: tuple[float, float]
+    """A 95% confidence interval of the difference."""
+    holdout_impressions: int
+
+
 class Policy(Versioned):
     """How to choose among an experiment's arms. Readers keep the highest version that they have seen."""
 
@@ -65,3 +85,7 @@ class Policy(Versioned):
     arms: list[ArmPolicy]
     estimated_regret: float = 0.0
     """The reward lost so far against the best live arm at each time, by the posterior."""
+    verdict: Verdict | None = None
+    holdout: float = 0.0
+    """The uniform share that the weights include. docs/policies.md says how to mark its impressions."""
+    lift: Lift | None = None

@@ -14,31 +14,37 @@ from bandit_worker.models.posteriors import Posterior
 
 _TAIL = 1e-7
 _CELLS = 48
-_FIRST_POINTS = 17
+_FIRST_POINTS = 25
 _MOST_CUTS = 8
 _MOST_ROUNDS = 40
 
 
 class Race(NamedTuple):
     p_best: Floats
+    leader: int
+    """The arm with the highest mean."""
+    expected_loss: float
+    """The expected maximum, less the leader's mean."""
 
 
 def race(posterior: Posterior) -> Race:
+    leader = int(posterior.mean().argmax())
+    if len(posterior) == 1:
+        return Race(np.ones(1), leader, 0.0)
     distinct, which = posterior.distinct()
-    copies = np.bincount(which)
     # With many arms, the maximum lies in the far tail of each.
-    tops = distinct.quantile(1 - _TAIL / len(posterior))
-    low = distinct.quantile(_TAIL).max()
-    contenders = np.flatnonzero(tops >= min(low, tops.max()))
+    tops, low = distinct.quantile(1 - _TAIL / len(posterior)), distinct.quantile(_TAIL).max()
+    is_contender = tops >= low
+    is_contender[which[leader]] = True
+    contenders = np.flatnonzero(is_contender)
+    copies = np.bincount(which)[contenders]
+    points, log_cdfs = _grid(distinct.take(contenders), copies, low, tops.max())
+
+    maximum, growth = np.exp(log_cdfs @ copies), np.diff(log_cdfs, axis=0).clip(0)
     chances = np.zeros(len(distinct))
-    chances[contenders] = 1.0
-    if len(contenders) > 1:
-        _, log_cdfs = _grid(distinct.take(contenders), copies[contenders], low, tops.max())
-        growth = np.maximum(np.diff(log_cdfs, axis=0), 0)
-        cells = np.diff(np.exp(log_cdfs @ copies[contenders])).clip(0)
-        chances[contenders] = (cells / np.maximum(growth @ copies[contenders], 1e-300)) @ growth + 1e-300
-    p_best = chances[which]
-    return Race(p_best / p_best.sum())
+    chances[contenders] = (np.diff(maximum).clip(0) / np.maximum(growth @ copies, 1e-300)) @ growth + 1e-300
+    loss = np.trapezoid(np.exp(log_cdfs[:, contenders.searchsorted(which[leader])]) - maximum, points)
+    return Race(chances[which] / chances[which].sum(), leader, max(float(loss), 0.0))
 
 
 def _grid(posterior: Posterior, copies: Ints, low: float, high: float) -> tuple[Floats, Floats]:

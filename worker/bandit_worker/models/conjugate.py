@@ -22,7 +22,15 @@ class Spread(NamedTuple):
 def spread(seen: Observations) -> Spread:
     exposure, squares = float(seen.exposure.sum()), float(seen.squares.sum())
     if not squares or not exposure:
-        return Spread(1.0 if seen.settings.reward == "poisson" else 0.0, 1.0, 1.0)
+        given = seen.prior_means[seen.prior_impressions > 0]
+        if seen.settings.reward == "poisson":
+            mean = float(given.mean()) if len(given) else 1.0
+            return Spread(mean, mean, 1.0)
+        return (
+            Spread(float(given.mean()), float(np.mean(given**2)) or 1.0, 1.0)
+            if len(given)
+            else Spread(0.0, 1.0, 1.0)
+        )
     mean = float(seen.reward.sum()) / exposure
     # The first few rewards may all be equal; later, rounding limits what can be told.
     least_variance = squares / exposure * max(1 / (1 + exposure) ** 2, 1e-14)
@@ -38,24 +46,34 @@ def dispersion(pooled: Spread) -> float:
 
 def fit(seen: Observations) -> Fit:
     exposure, reward, squares = (each.sum(axis=0) for each in (seen.exposure, seen.reward, seen.squares))
+    has_prior, pooled = seen.prior_impressions > 0, spread(seen)
+
+    def prior(usual_mean: float, usual_impressions: float) -> tuple[Floats, Floats]:
+        means = np.where(has_prior, seen.prior_means, usual_mean)
+        return means, np.where(has_prior, seen.prior_impressions, usual_impressions)
+
     posterior: Posterior
     if seen.settings.reward == "bernoulli":
-        posterior = Beta(1 + reward, 1 + np.maximum(exposure - reward, 0))
+        mean, worth = prior(0.5, 2)
+        posterior = Beta(mean * worth + reward, (1 - mean) * worth + np.maximum(exposure - reward, 0))
     elif seen.settings.reward == "poisson":
-        pooled = spread(seen)
         lump = dispersion(pooled)
-        posterior = Gamma(1 + reward / lump, 1 / pooled.mean + exposure / lump)
+        mean, worth = prior(pooled.mean, lump / pooled.mean)
+        posterior = Gamma((mean * worth + reward) / lump, (worth + exposure) / lump)
     else:
-        posterior = _normal_inverse_gamma(exposure, reward, squares, spread(seen))
+        mean, worth = prior(pooled.mean, 1)
+        posterior = _normal_inverse_gamma(mean, worth, exposure, reward, squares, pooled)
     return Fit(posterior, posterior.mean()[None])
 
 
-def _normal_inverse_gamma(exposure: Floats, reward: Floats, squares: Floats, pooled: Spread) -> Student:
-    weight = 1 + exposure
-    location = (pooled.mean + reward) / weight
+def _normal_inverse_gamma(
+    mean: Floats, worth: Floats, exposure: Floats, reward: Floats, squares: Floats, pooled: Spread
+) -> Student:
+    weight = worth + exposure
+    location = (worth * mean + reward) / weight
     # An arm with no sale yet has not shown that its variance is small, so the prior on it is worth
     # a few sales, however many impressions that takes.
     prior_freedom = _CLICKS_BEHIND_VARIANCE * pooled.impressions_per_click
-    scatter = np.maximum(squares + pooled.mean**2 - weight * location**2, 0)
+    scatter = np.maximum(squares + worth * mean**2 - weight * location**2, 0)
     freedom = prior_freedom + exposure
     return Student(location, np.sqrt((prior_freedom * pooled.variance + scatter) / freedom / weight), freedom)

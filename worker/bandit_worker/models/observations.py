@@ -22,8 +22,11 @@ class Observations:
     reward: Floats
     squares: Floats
     """The sum over impressions of the square of each one's reward."""
-    clicks: int
+    clicks: float
     """In all, for all arms."""
+    prior_means: Floats
+    prior_impressions: Floats
+    """[arm] What the config's prior is worth, or 0 if the arm has none."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from bandit_worker.columns.kernel import Ints
+import numpy as np
+
+from bandit_worker.columns.kernel import Floats, Ints
 from bandit_worker.models.best_arm import Race, race
 from bandit_worker.models.observations import Fit, Observations
 from bandit_worker.models.posteriors import Posterior
@@ -23,3 +25,9 @@ class Contest:
     @cached_property
     def race(self) -> Race:
         return race(self.posterior)
+
+
+def split_among_highest(scores: Floats) -> Floats:
+    """Scores that differ only by rounding are a tie."""
+    highest = np.isclose(scores, scores.max(), rtol=1e-12, atol=0)
+    return np.asarray(highest / highest.sum())

@@ -1,0 +1,12 @@
+"""The best posterior mean, except for a share `epsilon` of uniformly random decisions."""
+
+from bandit_worker.columns.kernel import Floats
+from bandit_worker.models.conjugate import fit
+from bandit_worker.policies.contest import Contest, split_among_highest
+
+__all__ = ["fit", "shares"]
+
+
+def shares(contest: Contest) -> Floats:
+    epsilon = contest.observations.settings.epsilon
+    return (1 - epsilon) * split_among_highest(contest.posterior.mean()) + epsilon / len(contest.arms)
