@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from threading import Event
 
 from bandit_worker.config import Config
-from bandit_worker.errors import LogError
+from bandit_worker.config.watch import ConfigFile
+from bandit_worker.errors import ConfigError, LogError
 from bandit_worker.kafka.member import KafkaMember
 from bandit_worker.kafka.store import KafkaStore
 from bandit_worker.kafka.topics import check_own_topics, create_topics, plans_for
@@ -18,21 +19,25 @@ from bandit_worker.runtime.log import Clock, Log
 from bandit_worker.runtime.published import Published, RivalError
 from bandit_worker.runtime.vitals import Vitals
 from bandit_worker.runtime.worker import Worker
-from bandit_worker.warm_up import warm_up
+from bandit_worker.warm_up import keep_freed_memory, warm_up
 
 logger = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
+_RELOAD_INTERVAL_S = 0.5
 
 
 class Service:
-    def __init__(self, config: Config, stopping: Event) -> None:
+    def __init__(self, config: Config, stopping: Event, file: ConfigFile | None = None) -> None:
+        """With the `file` that the config came from, it follows changes to it."""
+        self._file, self._revision, self._looked_s = file, file.revision if file else 0, 0.0
         self._config, self._stopping, self._clock = config, stopping, Clock()
         self._vitals = Vitals(self._clock)
         self._last_obstacle: str | None = None
 
     def run(self) -> None:
         """Raises if Kafka cannot be reached at first. Later failures of Kafka are waited out."""
+        keep_freed_memory()
         with serve_monitoring(self._config.metrics, self._vitals):
             store: KafkaStore | None = KafkaStore(self._config.kafka)
             warm_up(self._config)
@@ -55,11 +60,31 @@ class Service:
         for warning in check_own_topics(store):
             logger.warning(warning)
         with self._open_log(store) as log:
-            worker = Worker(self._config, log, self._clock, self._vitals)
+            worker = Worker(self._config, self._revision, log, self._clock, self._vitals)
             while not self._stopping.is_set():
                 worker.turn()
+                if self._reload(store):
+                    worker.configure(self._config, self._revision)
             self._vitals.note_obstacle("stopping")
             worker.stop()
+
+    def _reload(self, store: KafkaStore) -> bool:
+        if self._file is None or self._clock.seconds() < self._looked_s + _RELOAD_INTERVAL_S:
+            return False
+        self._looked_s = self._clock.seconds()
+        try:
+            if (config := self._file.changed()) is None:
+                return False
+            config.check_replaces(self._config)
+            if added := config.experiments.keys() - self._config.experiments.keys():
+                Published(store, config.kafka.policies_topic).refuse_rivals(config.kafka.group, added)
+        except (ConfigError, RivalError) as error:
+            logger.error("The changed config is refused, and the old one stays. %s", error)
+            self._vitals.is_config_refused = True
+            return False
+        self._config, self._revision, self._vitals.is_config_refused = config, self._file.revision, False
+        logger.info("Reloaded %s.", self._file.path)
+        return True
 
     @contextmanager
     def _open_log(self, store: KafkaStore) -> Iterator[Log]:

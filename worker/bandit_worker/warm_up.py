@@ -1,4 +1,7 @@
-"""Compiles the kernels, or loads them from the cache, before anyone is waiting on this worker."""
+"""Gets the process ready to work fast, before anyone is waiting on it."""
+
+import ctypes
+import platform
 
 import numpy as np
 from kafka.record import MemoryRecordsBuilder
@@ -13,8 +16,19 @@ from bandit_worker.kafka.batches import find_batches
 from bandit_worker.kafka.unbatch import unbatch
 from bandit_worker.runtime.log import Partition
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large buffer back to the system, and every fetch pays for fresh pages."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
 
 def warm_up(config: Config) -> None:
+    """Compile the kernels, or load them from the cache."""
     builder = MemoryRecordsBuilder(magic=2, compression_type=0, batch_size=1000)
     builder.append(0, None, b"{}")
     builder.close()

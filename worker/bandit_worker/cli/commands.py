@@ -59,12 +59,12 @@ def run(config: Path) -> None:
 
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
-    from bandit_worker.config import Config
+    from bandit_worker.config.watch import ConfigFile
 
-    settings = Config.load(config)
+    file = ConfigFile(config)
     from bandit_worker.service import Service
 
-    Service(settings, stopping).run()
+    Service(file.config, stopping, file).run()
 
 
 def check(config: Path) -> int:

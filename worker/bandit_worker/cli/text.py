@@ -1,7 +1,7 @@
 """Results as text for a terminal."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.table import Table
@@ -46,7 +46,27 @@ def _print_policy(console: Console, policy: Policy) -> None:
     console.print(table)
     if len(policy.arms) > _MOST_ARMS:
         console.print(f"and {len(policy.arms) - _MOST_ARMS:,} more arms, which --json lists")
+    for line in _conclusions(policy):
+        console.print(printable(line))
     console.print()
+
+
+def _conclusions(policy: Policy) -> Iterator[str]:
+    if (verdict := policy.verdict) and sum(arm.weight > 0 for arm in policy.arms) > 1:
+        leader = next(arm for arm in policy.arms if arm.arm == verdict.leader)
+        loss = (
+            f"{verdict.expected_loss / abs(leader.mean):.2%}"
+            if leader.mean
+            else f"{verdict.expected_loss:.3g}"
+        )
+        opening = (
+            f"Decided: choosing {leader.arm}" if verdict.decided else f"Undecided: choosing {leader.arm} now"
+        )
+        yield f"{opening} is expected to lose {loss} against the best arm."
+    if lift := policy.lift:
+        share = f" ({lift.difference / lift.holdout_mean:+.1%})" if lift.holdout_mean > 0 else ""
+        low, high = lift.interval
+        yield f"Lift over an even split: {lift.difference:+.3g} for each impression{share}, 95% interval {low:+.3g} to {high:+.3g}."
 
 
 def print_status(status: Status, as_json: bool) -> None:

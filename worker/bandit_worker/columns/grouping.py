@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from bandit_worker.columns.hashing import scramble
-from bandit_worker.columns.kernel import Floats, Ints, Table, as_matrix, kernel
+from bandit_worker.columns.kernel import Floats, Ints, Table, as_matrix, inlined, kernel
 
 SUM, SUM_FLOATS, LEAST, GREATEST = range(4)
 
@@ -29,7 +29,7 @@ def split(table: Table, field: str, parts: int) -> list[Table]:
     return [ordered[start:end] for start, end in pairwise([0, *ends[:-1].tolist()])]
 
 
-@kernel
+@inlined
 def _same_key(matrix: Ints, one: int, other: int, keys: int) -> bool:
     difference = 0
     for column in range(keys):

@@ -1,6 +1,6 @@
 """MurmurHash3 (x64, 128 bits; Austin Appleby, 2011). Its values are stored, so they must never change."""
 
-from bandit_worker.columns.kernel import Bytes, kernel
+from bandit_worker.columns.kernel import Bytes, inlined, kernel
 from bandit_worker.columns.memory import load_word
 
 # Kernels use signed integers throughout, because numba turns a mix of signed and unsigned into floats.
@@ -10,17 +10,17 @@ _F1 = 0xFF51AFD7ED558CCD - (1 << 64)
 _F2 = 0xC4CEB9FE1A85EC53 - (1 << 64)
 
 
-@kernel
+@inlined
 def _shift_right(word: int, bits: int) -> int:
     return (word >> bits) & ((1 << (64 - bits)) - 1)
 
 
-@kernel
+@inlined
 def _rotate(word: int, bits: int) -> int:
     return (word << bits) | _shift_right(word, 64 - bits)
 
 
-@kernel
+@inlined
 def scramble(word: int) -> int:
     """A one-to-one mix of 64 bits."""
     word = (word ^ _shift_right(word, 33)) * _F1
@@ -28,10 +28,12 @@ def scramble(word: int) -> int:
     return word ^ _shift_right(word, 33)
 
 
-@kernel
+@inlined
 def _short_word(data: Bytes, at: int, size: int) -> int:
     if size >= 8:
         return load_word(data, at)
+    if size > 0 and at + 8 <= len(data):
+        return load_word(data, at) & ((1 << (8 * size)) - 1)
     word = 0
     for index in range(size):
         word |= data[at + index] << (8 * index)

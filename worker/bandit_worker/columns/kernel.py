@@ -27,6 +27,16 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, njit(cache=True, error_model="numpy", _nrt=False)(function))
 
 
+def inlined(function: _Function) -> _Function:
+    """A kernel that others call for each row. A real call would pass seven words for each array."""
+    return cast(
+        _Function,
+        njit(
+            error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
+        )(function),
+    )
+
+
 def table_type(*names: str, floats: tuple[str, ...] = ()) -> np.dtype[Any]:
     """A row of 8-byte fields: the integers, then the floats."""
     return np.dtype([(name, "<i8") for name in names] + [(name, "<f8") for name in floats])

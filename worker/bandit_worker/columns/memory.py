@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from bandit_worker.columns.kernel import Bytes, Table, kernel
+from bandit_worker.columns.kernel import Bytes, Table, inlined
 
 _WORD = ir.IntType(64)
 
@@ -58,32 +58,32 @@ def _prefetch(_typing: Any, array: Any, _index: Any) -> Any:
 _load_word, _store_word, _copy_bytes, _prefetch_item = map(intrinsic, (_load, _store, _copy, _prefetch))
 
 
-@kernel
+@inlined
 def load_word(data: Bytes, at: int) -> int:
     data[at + 7]
     word: int = _load_word(data, at)
     return word
 
 
-@kernel
+@inlined
 def store_word(data: Bytes, at: int, word: int) -> None:
     data[at + 7]
     _store_word(data, at, word)
 
 
-@kernel
+@inlined
 def copy_bytes(target: Bytes, to: int, source: Bytes, start: int, size: int) -> None:
     if size > 0:
         target[to + size - 1], source[start + size - 1]
         _copy_bytes(target, to, source, start, size)
 
 
-@kernel
+@inlined
 def prefetch(array: Table, index: int) -> None:
     _prefetch_item(array, index)
 
 
-@kernel
+@inlined
 def load_big_endian(data: Bytes, at: int, size: int) -> int:
     """Unsigned, unless `size` is 8."""
     value = 0
@@ -92,7 +92,7 @@ def load_big_endian(data: Bytes, at: int, size: int) -> int:
     return value
 
 
-@kernel
+@inlined
 def sign_extend(value: int, size: int) -> int:
     unused_bits = 64 - 8 * size
     return (value << unused_bits) >> unused_bits

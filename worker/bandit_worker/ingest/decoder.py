@@ -82,7 +82,7 @@ class StreamDecoder:
         self._known_arms: dict[int, tuple[str, str]] = {}
 
     def decode(self, source: int, records: Records, now: int) -> Decoded:
-        fast = self._mapped.extract(within_limits(records.values), records.times, now)
+        fast = self._mapped.extract(within_limits(records), records.times, now)
         table, verdicts = fast.rows, fast.notes["verdict"]
         names = self._arm_names(fast)
         rows, letters, kept = Rows(), list[DeadLetter](), np.arange(len(table))
@@ -157,7 +157,7 @@ class Decoder:
         """Records of an input topic. On a shared one, those of no known kind are invalid impressions."""
         if self.sorter is None:
             return self.decode(STREAMS[source % 2], source, records, now)
-        kinds, reasons = self.sorter.sort(records.values)
+        kinds, reasons = self.sorter.sort(records)
         pieces = [
             self.decode(stream, source, records.take(np.flatnonzero(kinds == kind)), now)
             for kind, stream in enumerate(STREAMS)

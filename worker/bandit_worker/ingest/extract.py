@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bandit_worker.columns.hashing import hash_bytes
-from bandit_worker.columns.kernel import Bytes, Ints, Row, Table, as_bytes, kernel, table_type
+from bandit_worker.columns.kernel import Bytes, Ints, Row, Table, as_bytes, inlined, kernel, table_type
 from bandit_worker.config import Config
 from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, REWARD_CODES
 from bandit_worker.ingest.layout import Layout
@@ -78,7 +78,7 @@ class Extractor:
         return Extracted(rows, notes, data)
 
 
-@kernel
+@inlined
 def _identify(data: Bytes, leaves: Ints, tokens: Table, scratch: Bytes, now: int, row: Row) -> int:
     """Fill in the id and the time, which both kinds of event have, and return the verdict so far."""
     found, low, high = hash_name(data, tokens, leaves[_ID], 0, scratch)
@@ -95,7 +95,7 @@ def _identify(data: Bytes, leaves: Ints, tokens: Table, scratch: Bytes, now: int
     return FUTURE if row["time"] > now + FUTURE_TOLERANCE else VALID
 
 
-@kernel
+@inlined
 def _find_rule(rules: Table, key: int) -> int:
     low, high = 0, len(rules) - 1
     while low < high:

@@ -7,6 +7,7 @@ from bandit_worker.columns.kernel import Bytes, Ints, Table, as_bytes, kernel
 from bandit_worker.config.fields import KindConfig
 from bandit_worker.formats.outcomes import CLICKS, IMPRESSIONS
 from bandit_worker.ingest.layout import Layout
+from bandit_worker.ingest.records import Records
 from bandit_worker.ingest.screen import within_limits
 from bandit_worker.ingest.tokens import SCRATCH_BYTES, TOKEN, hash_name, read_leaves
 from bandit_worker.ingest.validate import InvalidRecordError, look_up, parse_object
@@ -25,10 +26,11 @@ class KindSorter:
         encoded = [as_bytes(name.encode()) for name in self._kinds]
         self._hashes = [hash_bytes(name, 0, len(name), 0)[0] for name in encoded]
 
-    def sort(self, values: list[bytes]) -> tuple[Ints, dict[int, str]]:
+    def sort(self, records: Records) -> tuple[Ints, dict[int, str]]:
         """Each record's kind, and for those that stay UNKNOWN the reason."""
+        values = records.values
         hashes, kinds = np.empty(len(values), np.int64), np.full(len(values), UNKNOWN)
-        data = self._layout.flatten(within_limits(values))
+        data = self._layout.flatten(within_limits(records))
         scratch = np.empty(SCRATCH_BYTES, np.uint8)
         _hash_kinds(data, self._layout.gaps, np.array([0, -1]), np.zeros(1, TOKEN), scratch, hashes)
         for known, kind in zip(self._hashes, self._kinds.values(), strict=True):

@@ -25,11 +25,13 @@ class Records:
     offsets: Ints
     times: Ints
     """The records' own times, or NEVER."""
+    longest: int
+    """No value has more bytes."""
     key_at: Callable[[int], bytes | None] = lambda _index: None
 
     @classmethod
     def without_kafka(cls, origin: str, values: list[bytes], offsets: Ints) -> Self:
-        return cls(origin, 0, values, offsets, np.full(len(values), NEVER))
+        return cls(origin, 0, values, offsets, np.full(len(values), NEVER), max(map(len, values), default=0))
 
     def chunks(self) -> Iterator["Records"]:
         for start in range(0, len(self.values), CHUNK_RECORDS):
@@ -39,7 +41,13 @@ class Records:
         values = list(map(self.values.__getitem__, indexes.tolist()))
         offsets, times = self.offsets[indexes], self.times[indexes]
         return Records(
-            self.topic, self.partition, values, offsets, times, lambda at: self.key_at(indexes[at])
+            self.topic,
+            self.partition,
+            values,
+            offsets,
+            times,
+            self.longest,
+            lambda at: self.key_at(indexes[at]),
         )
 
 

@@ -3,12 +3,14 @@
 import numpy as np
 
 from bandit_worker.columns.kernel import Bools, Bytes, Ints, as_bytes, kernel
+from bandit_worker.ingest.records import Records
 from bandit_worker.limits import MAX_NESTING, MAX_RECORD_BYTES
 
 
-def within_limits(values: list[bytes]) -> list[bytes]:
+def within_limits(records: Records) -> list[bytes]:
     """The values, with an empty one in place of each suspect."""
-    if max(map(len, values), default=0) <= 2 * MAX_NESTING:
+    values = records.values
+    if records.longest <= 2 * MAX_NESTING:
         return values
     suspect = np.empty(len(values), np.bool_)
     _mark(as_bytes(b"".join(values)), np.fromiter(map(len, values), np.int64, len(values)), suspect)

@@ -1,6 +1,6 @@
 """The common spellings of a timestamp, compiled. pydantic gets any that this declines."""
 
-from bandit_worker.columns.kernel import Bytes, kernel
+from bandit_worker.columns.kernel import Bytes, inlined, kernel
 from bandit_worker.ingest.tokens import FLOAT, INTEGER, TEXT, as_float
 from bandit_worker.messages.timestamps import unit_in_nanoseconds
 from bandit_worker.units import MINUTE, SECOND
@@ -10,7 +10,7 @@ _unit_in_nanoseconds = kernel(unit_in_nanoseconds)
 _DASH, _COLON, _DOT, _PLUS, _SPACE, _T, _Z, _ZERO = b"-:.+ TZ0"
 
 
-@kernel
+@inlined
 def _digits(data: Bytes, at: int, end: int) -> tuple[int, int]:
     """The number that starts at `at`, and where it ends. It may have up to 19 digits."""
     value = 0
@@ -20,13 +20,13 @@ def _digits(data: Bytes, at: int, end: int) -> tuple[int, int]:
     return value, at
 
 
-@kernel
+@inlined
 def _field(data: Bytes, at: int, size: int, greatest: int) -> int:
     value, end = _digits(data, at, at + size)
     return value if end == at + size and value <= greatest else DECLINED
 
 
-@kernel
+@inlined
 def _fraction(data: Bytes, at: int, end: int, unit: int) -> tuple[int, int]:
     """The microseconds in a fraction of `unit` nanoseconds that may start at `at`, and where it ends."""
     if at + 1 >= end or data[at] != _DOT:
@@ -41,13 +41,13 @@ def _fraction(data: Bytes, at: int, end: int, unit: int) -> tuple[int, int]:
     return value * unit // 1000, stop
 
 
-@kernel
+@inlined
 def _whole_unix_time(value: int) -> int:
     unit = _unit_in_nanoseconds(float(value))
     return value // 1000 if unit == 1 else value * (unit // 1000)
 
 
-@kernel
+@inlined
 def _zone_offset(data: Bytes, at: int, end: int) -> tuple[bool, int]:
     size = end - at
     if size == 0 or (size == 1 and data[at] == _Z):
@@ -59,7 +59,7 @@ def _zone_offset(data: Bytes, at: int, end: int) -> tuple[bool, int]:
     return sign != 0 and hours >= 0 and minutes >= 0, sign * (60 * hours + minutes) * MINUTE
 
 
-@kernel
+@inlined
 def _days_since_1970(year: int, month: int, day: int) -> int:
     if month <= 2:  # in a year that starts in March, the leap day comes last
         year, month = year - 1, month + 12
@@ -89,15 +89,18 @@ def _iso_time(data: Bytes, at: int, end: int) -> int:
     return max((((24 * days + hour) * 60 + minute) * 60 + second) * SECOND + fraction - zone, DECLINED)
 
 
-@kernel
+@inlined
 def token_time(data: Bytes, kind: int, value: int, size: int) -> int:
     """Microseconds since 1970, or DECLINED."""
     if kind == INTEGER and value >= 0:
         return _whole_unix_time(value)
     if kind == FLOAT and 0 <= as_float(value) < 9e18:
         return round(as_float(value) * (_unit_in_nanoseconds(as_float(value)) / 1000))
-    if kind != TEXT:
-        return DECLINED
+    return _text_time(data, value, size) if kind == TEXT else DECLINED
+
+
+@kernel
+def _text_time(data: Bytes, value: int, size: int) -> int:
     whole, at = _digits(data, value, value + size)
     fraction, end = _fraction(data, at, value + size, _unit_in_nanoseconds(float(whole)))
     if value < at <= value + 19 and end == value + size:

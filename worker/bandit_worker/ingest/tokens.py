@@ -3,7 +3,7 @@
 import numpy as np
 
 from bandit_worker.columns.hashing import hash_bytes
-from bandit_worker.columns.kernel import Bytes, Ints, Table, kernel, table_type
+from bandit_worker.columns.kernel import Bytes, Ints, Table, inlined, kernel, table_type
 from bandit_worker.columns.memory import copy_bytes, load_big_endian, sign_extend
 from bandit_worker.limits import MAX_ID_LENGTH, MAX_ID_PARTS
 from bandit_worker.messages.events import ID_PART_SEPARATOR
@@ -16,7 +16,7 @@ SCRATCH_BYTES = MAX_ID_PARTS * (4 * MAX_ID_LENGTH + 1)
 _SEPARATOR = ord(ID_PART_SEPARATOR)
 
 
-@kernel
+@inlined
 def _read_token(data: Bytes, at: int) -> tuple[int, int, int, int]:
     """Kind, value, size and the next position. A container's size is the number of tokens in it."""
     marker = int(np.int64(data[at]))
@@ -47,7 +47,7 @@ def _read_token(data: Bytes, at: int) -> tuple[int, int, int, int]:
     return CONTAINER, 0, load_big_endian(data, at, width) * (2 if marker >= 0xDE else 1), at + width
 
 
-@kernel
+@inlined
 def read_leaves(data: Bytes, at: int, gaps: Ints, tokens: Table) -> int:
     """Fill `tokens` from the record at `at`, and return where the next one starts."""
     for leaf in range(len(gaps)):
@@ -60,7 +60,7 @@ def read_leaves(data: Bytes, at: int, gaps: Ints, tokens: Table) -> int:
     return at
 
 
-@kernel
+@inlined
 def as_float(bits: int) -> float:
     return float(np.int64(bits).view(np.float64))
 
@@ -80,13 +80,18 @@ def _write_digits(scratch: Bytes, at: int, value: int, negative: bool) -> int:
     return end
 
 
-@kernel
+@inlined
 def hash_name(data: Bytes, tokens: Table, leaves: Ints, seed: int, scratch: Bytes) -> tuple[bool, int, int]:
     """Whether the leaves spell a name or id, and its hash. `leaves` ends at the first -1."""
     first = tokens[leaves[0]]
     if first["kind"] == TEXT and leaves[1] < 0:
         low, high = hash_bytes(data, first["value"], first["size"], seed)
         return True, low, high
+    return _hash_parts(data, tokens, leaves, seed, scratch)
+
+
+@kernel
+def _hash_parts(data: Bytes, tokens: Table, leaves: Ints, seed: int, scratch: Bytes) -> tuple[bool, int, int]:
     end = 0
     for leaf in leaves:
         if leaf < 0:

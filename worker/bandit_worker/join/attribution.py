@@ -3,7 +3,7 @@
 import numpy as np
 
 from bandit_worker.columns.hashing import scramble
-from bandit_worker.columns.kernel import Ints, Row, Table, kernel
+from bandit_worker.columns.kernel import Ints, Row, Table, inlined, kernel
 from bandit_worker.columns.memory import prefetch
 from bandit_worker.formats.evidence import bucket_level, delay_bin
 from bandit_worker.formats.outcomes import ACCEPTED, DUPLICATE, INVALID, LATE, ORPHAN, WAITING
@@ -35,7 +35,7 @@ def watermark_seconds(watermark: int) -> int:
     return max(watermark // SECOND, 1)
 
 
-@kernel
+@inlined
 def _start_cell(cell: Row, impression: Row) -> None:
     level = bucket_level(impression["window_ms"] * MILLISECOND)
     cell["arm"], cell["position"] = impression["arm"], impression["position"]
@@ -75,7 +75,7 @@ def admit_impressions(
     return used
 
 
-@kernel
+@inlined
 def _note(
     entries: Table, slots: Slots, mask: int, used: int, live_from: int, impression: Row, subject: int
 ) -> tuple[int, int, bool]:
@@ -90,7 +90,7 @@ def _note(
     return at, used, True
 
 
-@kernel
+@inlined
 def _objection(impression: Row, click: Row) -> int:
     if click["reward"] < 0 and impression["flags"] & REWARD_BITS != GAUSSIAN:
         return INVALID

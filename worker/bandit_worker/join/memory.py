@@ -7,7 +7,7 @@ treated as absent, and its space is taken back when the array is full.
 import numpy as np
 from numpy.typing import NDArray
 
-from bandit_worker.columns.kernel import Table, kernel
+from bandit_worker.columns.kernel import Table, inlined, kernel
 from bandit_worker.columns.memory import prefetch
 
 ENTRY = np.dtype(
@@ -61,12 +61,12 @@ class Memory:
         _index(self.entries, self.slots, self.used)
 
 
-@kernel
+@inlined
 def home_slot(slots: Slots, id_low: int) -> int:
     return (((id_low >> 32) & 0x7FFFFFFF) * len(slots)) >> 31
 
 
-@kernel
+@inlined
 def index_mask(entries: Table) -> int:
     """A slot's low bits hold an entry's number plus 1. The rest repeat bits of its id, to spare a lookup."""
     mask = 1
@@ -75,7 +75,7 @@ def index_mask(entries: Table) -> int:
     return mask
 
 
-@kernel
+@inlined
 def find(entries: Table, slots: Slots, mask: int, id_low: int, id_high: int) -> tuple[int, int]:
     """The entry with this id, or -1 and the free slot where it belongs."""
     slot, tag = home_slot(slots, id_low), id_low & 0xFFFFFFFF & ~mask
@@ -88,7 +88,7 @@ def find(entries: Table, slots: Slots, mask: int, id_low: int, id_high: int) -> 
     return -1, slot
 
 
-@kernel
+@inlined
 def find_or_add(
     entries: Table, slots: Slots, mask: int, used: int, id_low: int, id_high: int
 ) -> tuple[int, int]:

@@ -6,7 +6,7 @@ The layout is message format 2: https://kafka.apache.org/documentation/#recordba
 import crc32c
 import numpy as np
 
-from bandit_worker.columns.kernel import Bytes, Table, kernel, table_type
+from bandit_worker.columns.kernel import Bytes, Table, inlined, kernel, table_type
 from bandit_worker.columns.memory import copy_bytes, load_big_endian, sign_extend
 
 # The records are in [start, end). A batch covers the offsets [base_offset, next_offset).
@@ -53,7 +53,7 @@ def committed_data(batches: Table, aborted: list[tuple[int, int]]) -> Table:
     return batches if keep.all() else batches[keep]
 
 
-@kernel
+@inlined
 def _signed(data: Bytes, at: int, size: int) -> int:
     return sign_extend(load_big_endian(data, at, size), size)
 

@@ -6,13 +6,16 @@ from functools import partial
 from typing import Any, Protocol
 
 import kafka.codec
+import kafka.protocol.parser
 import kafka.record.default_records
 from kafka import KafkaConsumer
 from kafka.consumer.fetcher import Fetcher
 from kafka.errors import KafkaConnectionError
 from kafka.net.transport import KafkaSSLTransport, KafkaTCPTransport
+from kafka.protocol.frame import KafkaBytes
 
-_READ_BYTES = 1 << 20
+_READ_BYTES = 4 << 20
+_LARGE_FRAME_BYTES = 1 << 16
 
 
 class RawFetch(Protocol):
@@ -68,8 +71,11 @@ def never_create_topics(client: Any) -> None:
 def _receive(transport: Any) -> tuple[bytes, Exception | None]:
     pieces = []
     try:
+        # TLS may hold decrypted bytes back, which no selector would report.
         while piece := transport._sock.recv(_READ_BYTES):
             pieces.append(piece)
+            if not isinstance(transport, KafkaSSLTransport):
+                return piece, None
         error = KafkaConnectionError("socket disconnected")
     except (BlockingIOError, InterruptedError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
         error = None
@@ -78,7 +84,19 @@ def _receive(transport: Any) -> tuple[bytes, Exception | None]:
     return b"".join(pieces), error
 
 
+class _Frame(KafkaBytes):  # type: ignore[misc]
+    def read(self, size: int | None = None) -> Any:
+        if size is None and len(self) > _LARGE_FRAME_BYTES:
+            return memoryview(self)[self._idx :]
+        return super().read(size)
+
+
 def speed_up() -> None:
-    """The library reads sockets 4 KiB at a time, and gzips at the slowest level. This affects the process."""
+    """These affect the whole process.
+
+    The library reads sockets 4 KiB at a time, copies each response twice before decoding it, and gzips
+    at the slowest level.
+    """
     KafkaTCPTransport._sock_recv = KafkaSSLTransport._sock_recv = _receive
+    kafka.protocol.parser.KafkaBytes = _Frame
     kafka.record.default_records.gzip_encode = partial(kafka.codec.gzip_encode, compresslevel=2)

@@ -118,6 +118,7 @@ class KafkaStore:
             enable_auto_commit=False,
             auto_offset_reset="earliest",
             fetch_max_wait_ms=5,
+            retry_backoff_ms=5,  # the library sleeps this long whenever it turns to another topic
             max_poll_records=10_000,
             enable_incremental_fetch_sessions=False,
             metrics_enabled=False,

@@ -6,7 +6,7 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from bandit_worker.columns.kernel import Bytes, Table, as_bytes, kernel, table_type
+from bandit_worker.columns.kernel import Bytes, Table, as_bytes, inlined, kernel, table_type
 from bandit_worker.columns.memory import copy_bytes
 from bandit_worker.ingest.records import CHUNK_BYTES, CHUNK_RECORDS, Records
 from bandit_worker.kafka.batches import CODEC_BITS, LOG_APPEND_TIME
@@ -36,9 +36,8 @@ def unbatch(partition: Partition, data: Bytes, batches: Table, first_offset: int
             end = min(max(int(ends.searchsorted(before + CHUNK_BYTES)), start + 1), start + CHUNK_RECORDS)
             chunk, framed = spans[start:end], np.empty(_FRAME_HEADER + ends[end - 1] - before, np.uint8)
             _frame(plain, chunk, framed)
-            yield Records(
-                *partition, _as_list(framed.data), chunk["offset"], chunk["time"], partial(_key, plain, chunk)
-            )
+            longest, key_at = int(chunk["value_size"].max()), partial(_key, plain, chunk)
+            yield Records(*partition, _as_list(framed.data), chunk["offset"], chunk["time"], longest, key_at)
             start = end
 
 
@@ -66,7 +65,7 @@ def _decompressed(data: Bytes, batches: Table) -> Iterator[tuple[Bytes, Table]]:
             bodies, size = [], 0
 
 
-@kernel
+@inlined
 def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
     """A zigzag integer and the next position, which is past `end` if it does not fit."""
     value = shift = 0
@@ -116,7 +115,7 @@ def _locate(data: Bytes, batches: Table, first_offset: int, spans: Table) -> int
     return count
 
 
-@kernel
+@inlined
 def _write_header(framed: Bytes, at: int, marker: int, size: int) -> int:
     framed[at] = marker
     for byte in range(4):

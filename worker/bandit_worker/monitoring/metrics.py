@@ -30,12 +30,17 @@ def _shown_arms(policy: Policy) -> list[ArmPolicy]:
 
 
 class WorkerCollector(Collector):
-    """Only the worker that runs the learner has these series, so a sum over workers counts nothing twice."""
+    """Only the worker that runs the learner has the counts, so a sum over workers doubles nothing."""
 
     def __init__(self, vitals: Vitals) -> None:
         self._vitals = vitals
 
     def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily(
+            "bandit_config_refused",
+            "1 while the config file is bad, and an older one stays in force.",
+            self._vitals.is_config_refused,
+        )
         if outlook := self._vitals.outlook:
             yield from _experiment_series(list(outlook.policies.values()))
             yield from _event_series(outlook.tally)

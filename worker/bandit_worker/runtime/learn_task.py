@@ -1,6 +1,7 @@
 """Runs the learner, and publishes its policies."""
 
 import logging
+from collections.abc import Mapping
 from uuid import uuid4
 
 from bandit_worker.config import Config
@@ -9,8 +10,9 @@ from bandit_worker.formats.manifest import TALLY_KEY
 from bandit_worker.formats.snapshot import SNAPSHOT
 from bandit_worker.learn.learner import Learner
 from bandit_worker.messages.policy import Policy
+from bandit_worker.messages.status import Tally
 from bandit_worker.runtime.log import Clock, Fetch, Log, Partition
-from bandit_worker.runtime.published import Published
+from bandit_worker.runtime.published import Publication, Published
 from bandit_worker.runtime.snapshots import Position, SnapshotStore, internal_messages
 from bandit_worker.runtime.vitals import Outlook
 from bandit_worker.units import to_datetime
@@ -23,7 +25,7 @@ _REST_OVER_WORK = 3
 
 class LearnTask:
     def __init__(self, config: Config, log: Log, clock: Clock, shards: int) -> None:
-        self.config, self._log, self._clock = config, log, clock
+        self._config, self._log, self._clock = config, log, clock
         kafka = config.kafka
         self._evidence = Partition(kafka.evidence_topic, 0)
         self._snapshots = SnapshotStore(log, Partition(kafka.snapshots_topic, 0), self._evidence)
@@ -45,6 +47,10 @@ class LearnTask:
     @property
     def unsaved(self) -> int:
         return self.offset - self._saved_offset
+
+    def configure(self, config: Config) -> None:
+        """The experiments' settings come through the log instead, so that every worker sees the same."""
+        self._config = config
 
     def apply(self, fetch: Fetch) -> None:
         for value in internal_messages(fetch, self.offset):
@@ -70,11 +76,11 @@ class LearnTask:
         least_version = 1 + max((each.version for each in published if each), default=0)
         self._log.writer.send(self._evidence, EVIDENCE.encode(Tick(self._author, least_version)))
         self._is_tick_wanted, self._is_tick_pending = False, True
-        self._next_tick_s = now_s + self.config.publish_interval.total_seconds()
+        self._next_tick_s = now_s + self._config.publish_interval.total_seconds()
 
     def watch(self) -> None:
         """Publish again wherever another writer, such as a worker that was frozen, had the last word."""
-        touched, group = self._policies.refresh(), self.config.kafka.group
+        touched, group = self._policies.refresh(), self._config.kafka.group
         self._tallies.refresh()
         if self.outlook is None:
             return
@@ -94,25 +100,28 @@ class LearnTask:
         self._saved_offset = self.offset
 
     def _experiment_names(self) -> set[str]:
-        return {*self.config.experiments, *self.learner.configured.experiments}
+        return {*self._config.experiments, *self.learner.configured.experiments}
 
     def _publish(self) -> None:
-        learner, writer, kafka = self.learner, self._log.writer, self.config.kafka
-        now, before = to_datetime(self._clock.wall()), self.outlook
-        policies: dict[str, Policy] = {}
-        for name in learner.configured.experiments:
-            policy = before.policies.get(name) if before else None
-            if name in learner.changed and (policy := learner.policy(name, now)):
-                writer.publish(kafka.policies_topic, policy.model_dump_json().encode(), name.encode())
-            if policy:
-                policies[name] = policy
+        learner, now, before = self.learner, to_datetime(self._clock.wall()), self.outlook
+        fresh = {name: learner.policy(name, now) for name in sorted(learner.changed)}
         learner.changed.clear()
+        self._write(self._policies, {name.encode(): policy for name, policy in fresh.items() if policy})
         # The counts after the policies, so that whoever sees the counts can find policies that include them.
-        writer.flush()
         tally = learner.tally()
-        writer.publish(kafka.status_topic, tally.model_dump_json().encode(), TALLY_KEY)
-        writer.flush()
+        self._write(self._tallies, {TALLY_KEY: tally})
+        policies = {
+            name: each for name, each in {**(before.policies if before else {}), **fresh}.items() if each
+        }
         self.outlook = Outlook(policies, tally)
         if not before or tally.lost_offsets > before.tally.lost_offsets or not before.tally.warnings():
             for warning in tally.warnings():
                 logger.error(warning)
+
+    def _write(self, published: Published, messages: Mapping[bytes, Policy | Tally]) -> None:
+        values = {key: message.model_dump_json().encode() for key, message in messages.items()}
+        for key, value in values.items():
+            self._log.writer.publish(published.topic, value, key)
+        self._log.writer.flush()
+        for key, value in values.items():
+            published.note_own(key, Publication(messages[key].version, self._config.kafka.group, value))

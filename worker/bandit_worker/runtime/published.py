@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from bandit_worker.errors import BanditError
-from bandit_worker.runtime.log import Partition, Store
+from bandit_worker.runtime.log import Partition, Record, Store
 
 
 class Publication(NamedTuple):
@@ -23,6 +23,14 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
+def _publication(record: Record) -> Publication | None:
+    value = record.value or b""
+    try:
+        return Publication(msgspec.json.decode(value, type=_Versioned).version, record.group, value)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+
+
 class Published:
     """The messages with a `version` on one compacted topic."""
 
@@ -34,29 +42,34 @@ class Published:
         """For each key, what compaction will keep."""
         self.highest: dict[bytes, Publication] = {}
         """For each key, what readers keep."""
+        self._own = 0
         self.refresh()
+
+    def note_own(self, key: bytes, publication: Publication) -> None:
+        """Call once it is acknowledged. While nobody else writes, nothing need be read back."""
+        self._own += 1
+        self._note(key, publication)
 
     def refresh(self) -> set[bytes]:
         """Read what is new, and return its keys."""
-        keys = set()
-        for partition, end in self._store.ends(self._offsets).items():
-            if end <= self._offsets[partition]:
-                continue
-            for record in self._store.read(partition, self._offsets[partition]):
-                end = max(end, record.offset + 1)
-                if record.key is None:
-                    continue
-                keys.add(record.key)
-                try:
-                    version = msgspec.json.decode(record.value or b"", type=_Versioned).version
-                except (ValueError, msgspec.DecodeError, RecursionError):
-                    self.last.pop(record.key, None)
-                    continue
-                self.last[record.key] = publication = Publication(version, record.group, record.value or b"")
-                if version >= self.highest.get(record.key, publication).version:
-                    self.highest[record.key] = publication
-            self._offsets[partition] = end
+        ends, keys = self._store.ends(self._offsets), set()
+        if sum(ends.values()) - sum(self._offsets.values()) != self._own:
+            for partition, start in self._offsets.items():
+                for record in self._store.read(partition, start) if ends[partition] > start else ():
+                    ends[partition] = max(ends[partition], record.offset + 1)
+                    if record.key is not None:
+                        keys.add(record.key)
+                        self._note(record.key, _publication(record))
+        self._offsets, self._own = ends, 0
         return keys
+
+    def _note(self, key: bytes, publication: Publication | None) -> None:
+        if publication is None:
+            self.last.pop(key, None)
+            return
+        self.last[key] = publication
+        if publication.version >= self.highest.get(key, publication).version:
+            self.highest[key] = publication
 
     def refuse_rivals(self, group: str, experiments: Collection[str], before_us: bool = False) -> None:
         """With `before_us`, yield only to a group whose name sorts first, so that one of two goes on."""

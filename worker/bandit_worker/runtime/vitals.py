@@ -23,6 +23,7 @@ class Vitals:
         self._clock = clock
         self._turned_s = self._worked_s = clock.seconds()
         self._obstacle: str | None = "starting"
+        self.is_config_refused = False
         self.outlook: Outlook | None = None
         """Set only on the worker that runs the learner."""
 

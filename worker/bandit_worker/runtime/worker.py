@@ -8,7 +8,7 @@ import logging
 
 from bandit_worker.config import Config
 from bandit_worker.errors import BanditError, LogError
-from bandit_worker.formats.evidence import EVIDENCE
+from bandit_worker.formats.evidence import EVIDENCE, Configure
 from bandit_worker.formats.manifest import MANIFEST_KEY
 from bandit_worker.learn.learner import configure_record
 from bandit_worker.runtime.ingest_task import IngestTask
@@ -23,10 +23,13 @@ logger = logging.getLogger(__name__)
 _SURVEY_INTERVAL_S, _PAUSED_SURVEY_INTERVAL_S = 1.0, 0.05
 _SAVE_INTERVAL_S = 10.0
 _POLL_S = 0.1
+_CONFIG_GRACE_S = 180  # Kubernetes can take two minutes to bring a ConfigMap to every pod
 
 
 class Worker:
-    def __init__(self, config: Config, log: Log, clock: Clock, vitals: Vitals) -> None:
+    def __init__(self, config: Config, revision: int, log: Log, clock: Clock, vitals: Vitals) -> None:
+        """Of the configs that a group's workers hold, the learner follows the one with the highest revision."""
+        self._revision = revision
         self._config, self._log, self._clock, self._vitals = config, log, clock, vitals
         kafka = config.kafka
         self._topics = log.store.topics(kafka.all_topics)
@@ -43,7 +46,8 @@ class Worker:
         self._learn: LearnTask | None = None
         self._saved_s: dict[Partition, float] = {}
         self._surveyed_s = self._watched_s = self._polled_s = -float("inf")
-        self._is_config_announced = False
+        self._announced: Configure | None = None
+        self._config_in_force_s = clock.seconds()
 
     def turn(self) -> None:
         if self._log.member.is_rebalancing() or self._ingest is None:
@@ -76,6 +80,13 @@ class Worker:
         if not ingest.is_busy and all(each.is_at_end for each in fetches):
             self._clock.sleep(max(self._polled_s + min(interval_s / 20, _POLL_S) - self._clock.seconds(), 0))
         self._polled_s = self._clock.seconds()
+
+    def configure(self, config: Config, revision: int) -> None:
+        self._config, self._revision = config, revision
+        for task in (self._ingest, self._learn):
+            if task:
+                task.configure(config)
+        self._announce_config(revision)
 
     def stop(self) -> None:
         """Hand over with as little as possible to be read again."""
@@ -120,9 +131,14 @@ class Worker:
         inputs = sorted(partition for partition in assignment if partition.topic in kafka.input_topics)
         self._ingest = IngestTask(config, log, self._clock, self._shards, inputs)
         self._survey(self._ingest)
-        if not self._is_config_announced:
-            self._is_config_announced = True
-            log.writer.send(self._evidence, EVIDENCE.encode(configure_record(config, self._clock.wall())))
+        if self._announced is None:
+            # A worker that is alone has nobody to disagree with, so even an old file holds.
+            is_alone = (
+                len(assignment)
+                == sum(self._topics[name].partitions for name in kafka.input_topics) + self._shards + 1
+            )
+            self._announce_config(self._clock.wall() if is_alone else self._revision)
+        self._config_in_force_s = self._clock.seconds()
         logger.info(
             "Working on %d input partitions and %d of %d join shards%s.",
             *(len(inputs), len(self._joins), self._shards, ", and learning" if self._learn else ""),
@@ -140,9 +156,26 @@ class Worker:
         if self._learn:
             if self._clock.seconds() >= self._watched_s + _SURVEY_INTERVAL_S:
                 self._learn.watch()
+                self._settle_config(self._learn.learner.configured)
                 self._watched_s = self._clock.seconds()
             self._learn.tick_if_due()
             self._vitals.outlook = self._learn.outlook
+
+    def _announce_config(self, revision: int) -> None:
+        self._announced = configure_record(self._config, revision)
+        self._log.writer.send(self._evidence, EVIDENCE.encode(self._announced))
+        self._config_in_force_s = self._clock.seconds()
+
+    def _settle_config(self, in_force: Configure) -> None:
+        """A newer file elsewhere is on its way here too. If it never comes, it was rolled back."""
+        if self._announced and in_force.experiments == self._announced.experiments:
+            self._config_in_force_s = self._clock.seconds()
+        elif self._clock.seconds() > self._config_in_force_s + _CONFIG_GRACE_S:
+            logger.warning(
+                "Another worker's config differs from this one's, which takes over. "
+                "Give all workers the same file."
+            )
+            self._announce_config(max(self._clock.wall(), in_force.revision))
 
     def _save_one(self) -> None:
         for partition, task in self._stateful().items():

@@ -1,0 +1,38 @@
+"""Notices when the config file changes."""
+
+from pathlib import Path
+
+from bandit_worker.config.root import Config
+from bandit_worker.errors import ConfigError
+
+
+class ConfigFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._handled = self._last_seen = self._stamp()
+        self.config = Config.load(path)
+
+    @property
+    def revision(self) -> int:
+        """When the file got here, in microseconds. Unlike its modification time, a copy cannot keep an old one."""
+        return self._handled[0] // 1000
+
+    def changed(self) -> Config | None:
+        """The file's new config, once it has stood still between two calls. Raises once if that is bad."""
+        before, self._last_seen = self._last_seen, self._stamp()
+        # An editor may be half way through writing it, and half a config can be a valid one.
+        if self._last_seen != before or self._last_seen == self._handled:
+            return None
+        self._handled = self._last_seen
+        config = Config.load(self.path)
+        for table in ("kafka", "metrics"):
+            if getattr(config, table) != getattr(self.config, table):
+                raise ConfigError(f"{self.path}: a change to [{table}] needs a restart.")
+        return config
+
+    def _stamp(self) -> tuple[int, int, int]:
+        try:
+            found = self.path.stat()
+        except OSError:
+            return (0, 0, 0)
+        return (found.st_ctime_ns, found.st_ino, found.st_size)
