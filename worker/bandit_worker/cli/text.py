@@ -20,11 +20,11 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def _console() -> Console:
+def make_console() -> Console:
     return Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 400)
 
 
-def _table(first: str, *others: str) -> Table:
+def make_table(first: str, *others: str) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column(first, overflow="fold")
     for name in others:
@@ -38,7 +38,7 @@ def _print_policy(console: Console, policy: Policy) -> None:
         f"estimated regret {policy.estimated_regret:,.1f}",
         style="bold",
     )
-    table = _table("arm", "weight", "impressions", "clicks", "mean", "95% interval", "P(best)")
+    table = make_table("arm", "weight", "impressions", "clicks", "mean", "95% interval", "P(best)")
     for arm in sorted(policy.arms, key=lambda arm: (-arm.weight, -arm.impressions))[:_MOST_ARMS]:
         totals = (f"{arm.weight:.1%}", f"{arm.impressions:,}", f"{arm.clicks:,}")
         beliefs = (f"{arm.mean:#.3g}", "{:#.3g} to {:#.3g}".format(*arm.interval), f"{arm.p_best:.1%}")
@@ -66,19 +66,20 @@ def _conclusions(policy: Policy) -> Iterator[str]:
     if lift := policy.lift:
         share = f" ({lift.difference / lift.holdout_mean:+.1%})" if lift.holdout_mean > 0 else ""
         low, high = lift.interval
-        yield f"Lift over an even split: {lift.difference:+.3g} for each impression{share}, 95% interval {low:+.3g} to {high:+.3g}."
+        interval = f"95% interval {low:+.3g} to {high:+.3g}"
+        yield f"Lift over an even split: {lift.difference:+.3g} for each impression{share}, {interval}."
 
 
 def print_status(status: Status, as_json: bool) -> None:
     if as_json:
         print(status.model_dump_json(ensure_ascii=True))
     else:
-        console = _console()
+        console = make_console()
         for policy in status.policies:
             _print_policy(console, policy)
         if not status.policies:
             console.print("No experiment has a policy yet.\n")
-        table = _table("", "read", *OUTCOMES)
+        table = make_table("", "read", *OUTCOMES)
         for stream, counts in status.events:
             numbers = dict(counts)
             table.add_row(
@@ -91,7 +92,7 @@ def print_status(status: Status, as_json: bool) -> None:
 
 def print_findings(findings: Iterable[Finding]) -> int:
     """Returns the exit status."""
-    console, problems = _console(), 0
+    console, problems = make_console(), 0
     for finding in findings:
         console.print(f"{finding.level:<8}", style=_STYLES[finding.level], end="")
         console.print(printable(finding.text), soft_wrap=True)

@@ -29,12 +29,8 @@ def kernel(function: _Function) -> _Function:
 
 def inlined(function: _Function) -> _Function:
     """A kernel that others call for each row. A real call would pass seven words for each array."""
-    return cast(
-        _Function,
-        njit(
-            error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-        )(function),
-    )
+    compile_inline = njit(error_model="numpy", _nrt=False, forceinline=True, no_cfunc_wrapper=True)
+    return cast(_Function, compile_inline(function))
 
 
 def table_type(*names: str, floats: tuple[str, ...] = ()) -> np.dtype[Any]:

@@ -14,7 +14,7 @@ class ConfigFile:
 
     @property
     def revision(self) -> int:
-        """When the file got here, in microseconds. Unlike its modification time, a copy cannot keep an old one."""
+        """When the file got here. This is not its modification time, which a copy can keep."""
         return self._handled[0] // 1000
 
     def changed(self) -> Config | None:

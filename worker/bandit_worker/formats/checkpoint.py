@@ -7,7 +7,7 @@ from bandit_worker.formats.envelope import Format
 from bandit_worker.formats.shuffle import HeldLetter
 
 # Indexed by source. Rows below `mark` have been applied; it is -1 until the source's first round.
-SOURCE = table_type("announced", "mark", "progress", "heard", "caught_up")
+SOURCE = table_type("announced", "mark", "progress", "newest", "heard", "caught_up")
 STRAY = table_type("id_low", "first_offset", "expiry")
 STORED_ENTRY = table_type("id_low", "arm", "time", "id_high", "expiry_s", "window_ms", "position", "flags")
 

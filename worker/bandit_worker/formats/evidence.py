@@ -45,7 +45,7 @@ class Evidence(msgspec.Struct, tag="evidence"):
     click_clock: int
     """Clicks up to this time have arrived, as far as can be told."""
     frontier: int
-    """The newest progress of any input partition."""
+    """The present, in event time."""
     impressions: Table
     clicks: Table
     names: ArmNames

@@ -20,8 +20,9 @@ IMPRESSION_ROW = table_type(
 CLICK_ROW = table_type(*_ORIGIN, "time", "click_id", floats=("reward",))
 INVALID_ROW = table_type("id_high", "source", "offset", "stream")
 
-# The round covers offsets [start, end) of a source. `heard` is the time of its newest click.
-PART = table_type("source", "start", "end", "progress", "heard", "caught_up")
+# The round covers offsets [start, end) of a source. `newest` is the greatest time among its last rows,
+# and `heard` that among its last clicks.
+PART = table_type("source", "start", "end", "progress", "newest", "heard", "caught_up")
 
 
 def source_of(topic_index: int, partition: int) -> int:

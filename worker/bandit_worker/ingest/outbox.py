@@ -25,6 +25,10 @@ class Cursor:
     progress: Progress = field(default_factory=Progress)
     caught_up: bool = False
 
+    def part(self, source: int, start: int) -> tuple[int, ...]:
+        newest = max(self.progress.latest, default=NEVER)
+        return source, start, self.offset, self.progress.time, newest, self.progress.heard, self.caught_up
+
 
 class Outbox:
     def __init__(self, cursors: dict[int, Cursor]) -> None:
@@ -64,13 +68,8 @@ class Outbox:
 
     def take_round(self, shards: int, partition_counts: tuple[int, ...], config: Config) -> list[Shuffle]:
         rows = Rows.merge(self._chunks)
-        changed = [(source, start, self.cursors[source]) for source, start in self._starts.items()]
         parts = np.array(
-            [
-                (at, start, now.offset, now.progress.time, now.progress.heard, now.caught_up)
-                for at, start, now in changed
-            ],
-            PART,
+            [self.cursors[source].part(source, start) for source, start in self._starts.items()], PART
         )
         names = ArmNames(
             np.array(list(self._names), np.int64), msgspec.msgpack.encode(list(self._names.values()))

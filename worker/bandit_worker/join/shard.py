@@ -114,7 +114,7 @@ class Shard:
             counts=counts,
             lost_offsets=lost_offsets,
             click_clock=self._sources.click_clock(message.lateness, message.outage),
-            frontier=self._sources.frontier(),
+            frontier=self._sources.frontier(message.lateness),
             impressions=combine(impression_cells, _IMPRESSION_SUMS),
             clicks=combine(click_cells, _CLICK_SUMS),
             names=message.names,

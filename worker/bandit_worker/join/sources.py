@@ -7,7 +7,7 @@ from bandit_worker.formats.checkpoint import SOURCE
 from bandit_worker.formats.shuffle import Shuffle, all_sources
 from bandit_worker.units import NEVER, SECOND
 
-_UNHEARD = np.array([(False, -1, NEVER, NEVER, False)], SOURCE)
+_UNHEARD = np.array([(False, -1, NEVER, NEVER, NEVER, False)], SOURCE)
 
 
 class Sources:
@@ -34,12 +34,12 @@ class Sources:
     def advance(self, parts: Table) -> int:
         """Note a round, and return how many offsets it leaps over."""
         lost = 0
-        for source, start, end, progress, heard, caught_up in parts.tolist():
+        for source, start, end, progress, *reported in parts.tolist():
             announced, mark, known_progress, *latest = self.table[source].tolist()
             if 0 <= mark < start:
                 lost += start - mark
             if end >= mark:
-                latest = [heard, caught_up]
+                latest = reported
             self.table[source] = (announced, max(mark, end), max(known_progress, progress), *latest)
         return lost
 
@@ -47,8 +47,12 @@ class Sources:
         slowest = int(self.table["progress"][self.table["announced"] == 1].min())
         return (slowest - lateness) // SECOND * SECOND
 
-    def frontier(self) -> int:
-        return int(self.table["progress"].max())
+    def frontier(self, lateness: int) -> int:
+        """The newest time read. One row is enough to move it, but a wild one cannot move it far."""
+        agreed = int(self.table["progress"].max())
+        return (
+            min(max(int(self.table["newest"].max()), agreed), agreed + lateness) if agreed > NEVER else NEVER
+        )
 
     def click_clock(self, lateness: int, outage: int) -> int:
         """The time up to which clicks have arrived. It stops in an outage: silence is not misses."""
@@ -57,6 +61,5 @@ class Sources:
         behind = sources["progress"][sources["caught_up"] == 0]
         if len(behind):
             return int(behind.min())
-        # One click is enough to move this clock, but a wild one cannot move it far.
-        heard, frontier = int(sources["heard"].max()), self.frontier()
-        return heard if frontier == NEVER else min(max(heard, frontier - outage), frontier + lateness)
+        heard, frontier = int(sources["heard"].max()), self.frontier(lateness)
+        return heard if frontier == NEVER else min(max(heard, frontier - outage), frontier)

@@ -10,13 +10,13 @@ import zstandard
 from bandit_worker.limits import MAX_BATCH_BYTES
 
 _XERIAL_MAGIC, _XERIAL_HEADER_BYTES = b"\x82SNAPPY\x00", 16
-_TOO_MUCH = MAX_BATCH_BYTES + 1
+
 _READ_BYTES = 1 << 18
 _zstd = zstandard.ZstdDecompressor()
 
 
 def _gzip(data: memoryview) -> bytes:
-    return zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, _TOO_MUCH)
+    return zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, MAX_BATCH_BYTES + 1)
 
 
 def _snappy(data: memoryview) -> bytes:
@@ -34,7 +34,7 @@ def _snappy(data: memoryview) -> bytes:
 
 def _lz4(data: memoryview) -> bytes:
     context, pieces, size = lz4.frame.create_decompression_context(), [], 0
-    while size < _TOO_MUCH:
+    while size <= MAX_BATCH_BYTES:
         piece, used, is_done = lz4.frame.decompress_chunk(context, data, max_length=_READ_BYTES)
         pieces.append(piece)
         data, size = data[used:], size + len(piece)
@@ -45,7 +45,7 @@ def _lz4(data: memoryview) -> bytes:
 
 def _zstandard(data: memoryview) -> bytes:
     reader, pieces, size = _zstd.stream_reader(data, read_across_frames=True), [], 0
-    while size < _TOO_MUCH and (piece := reader.read(_READ_BYTES)):
+    while size <= MAX_BATCH_BYTES and (piece := reader.read(_READ_BYTES)):
         pieces.append(piece)
         size += len(piece)
     return b"".join(pieces)

@@ -19,7 +19,7 @@ def missing_permissions(store: KafkaStore) -> Iterator[str]:
             allowed[f"topic {topic['name']}"] = (needs[topic["name"]], topic.get("authorized_operations"))
         elif topic["name"] not in kafka.input_topics:
             absent.append(topic["name"])
-    group = patiently("describe the group", lambda: store.admin.describe_groups([kafka.group]))[kafka.group]
+    group = store.describe_group(kafka.group)
     allowed[f"group {kafka.group}"] = ({"READ"}, group.get("authorized_operations"))
     for resource, (needed, granted) in allowed.items():
         if granted and (lacking := needed - set(granted)):

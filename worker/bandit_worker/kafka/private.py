@@ -68,6 +68,11 @@ def never_create_topics(client: Any) -> None:
     cluster.config["allow_auto_create_topics"] = False
 
 
+def forget_coordinators(admin: Any) -> None:
+    """The admin client keeps asking a broker that no longer coordinates the group."""
+    admin._manager.cluster._coordinators.clear()
+
+
 def _receive(transport: Any) -> tuple[bytes, Exception | None]:
     pieces = []
     try:
@@ -81,7 +86,8 @@ def _receive(transport: Any) -> tuple[bytes, Exception | None]:
         error = None
     except OSError as cause:
         error = KafkaConnectionError(cause)
-    return b"".join(pieces), error
+    # A broker hangs up right after saying why. The next read meets the closed socket again.
+    return b"".join(pieces), None if pieces else error
 
 
 class _Frame(KafkaBytes):  # type: ignore[misc]

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition, errors
 from kafka.protocol.consumer import OffsetSpec
 
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.errors import LogError
+from bandit_worker.kafka import private
 from bandit_worker.kafka.clients import connect, explained
 from bandit_worker.runtime.log import Commit, Partition, Record, TopicInfo
 
@@ -67,7 +68,7 @@ class KafkaStore:
 
     def commits(self) -> dict[Partition, Commit]:
         group = self.kafka.group
-        offsets = patiently(
+        offsets = self._ask_coordinator(
             f"read the offsets of group {group}", lambda: self.admin.list_group_offsets(group)
         )
         committed = offsets[group].items()
@@ -102,13 +103,28 @@ class KafkaStore:
             patiently(doing, lambda: self.admin.delete_records({TopicPartition(*partition): before}))
 
     def group_is_live(self, group: str) -> bool:
-        def describe() -> bool:
-            description = self.admin.describe_groups([group])[group]
-            if "Authorization" in (description["error"] or ""):
-                raise errors.GroupAuthorizationFailedError({group})
-            return bool(description["members"])
+        return bool(self.describe_group(group)["members"])
 
-        return patiently(f"see whether group {group} still runs", describe)
+    def describe_group(self, group: str) -> dict[str, Any]:
+        def describe() -> dict[str, Any]:
+            description: dict[str, Any] = self.admin.describe_groups([group])[group]
+            if "Authorization" in (description["error"] or ""):
+                raise errors.GroupAuthorizationFailedError
+            if "Coordinator" in (description["error"] or ""):
+                raise errors.NotCoordinatorError
+            return description
+
+        return self._ask_coordinator(f"describe group {group}", describe)
+
+    def _ask_coordinator(self, doing: str, call: Callable[[], _Result]) -> _Result:
+        def attempt() -> _Result:
+            try:
+                return call()
+            except errors.KafkaError:
+                private.forget_coordinators(self.admin)
+                raise
+
+        return patiently(doing, attempt)
 
     @cached_property
     def _reader(self) -> KafkaConsumer:

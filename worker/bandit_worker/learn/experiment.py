@@ -9,7 +9,7 @@ from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.formats.snapshot import ARM, ExperimentState
 from bandit_worker.learn import roster
-from bandit_worker.learn.history import empty_history, with_cells
+from bandit_worker.learn.history import empty_history, extents, with_cells
 from bandit_worker.units import FOREVER, NEVER, micros
 
 _UNSEEN_ARM = np.array([(0, 0, 0, FOREVER, NEVER, NEVER, 0.0)], ARM)
@@ -115,9 +115,10 @@ class Experiment:
         """Work out which arms may be served now."""
         if self.settings is None:
             return
-        self._keep_arms(roster.listed_arms(self.state.names, self.state.arms, self.settings, now))
-        arms = self.state.arms
-        served = roster.served_arms(self.state.names, arms, self.settings, now)
+        names, arms = self.state.names, self.state.arms
+        absent = roster.absences(arms, *extents(self.state.history.epochs), now, self.settings)
+        served = roster.served_arms(names, arms, absent, self.settings)
         stopped = self.served & ~served
         arms["served_until"][stopped] = np.minimum(arms["last_seen"][stopped], now)
         arms["served_until"][served] = FOREVER
+        self._keep_arms(roster.listed_arms(names, arms, absent, self.settings))

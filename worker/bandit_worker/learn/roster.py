@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Ints, Table
+from bandit_worker.columns.kernel import Bools, Floats, Ints, Table
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.limits import MAX_ARMS, MAX_UNLISTED_ARMS
 from bandit_worker.units import DAY, NEVER, micros
@@ -23,23 +23,32 @@ def named_arms(settings: ExperimentConfig) -> tuple[str, ...]:
     return settings.arms or tuple(settings.pinned)
 
 
-def _absences(arms: Table, now: int) -> Ints:
-    """Measured on the experiment's own traffic, so that a pause of the whole experiment retires nothing."""
-    return np.asarray(min(now, arms["last_seen"].max(initial=NEVER)) - arms["last_seen"])
+def absences(arms: Table, first: Ints, last: Ints, now: int, settings: ExperimentConfig) -> Floats:
+    """How long the experiment has had traffic without each arm. `first` and `last` are its epochs'.
+
+    A pause of the whole experiment counts for little, or the first impressions after it would retire
+    every other arm.
+    """
+    times = np.minimum(np.column_stack([first, last]).ravel(), now)
+    if not len(times):
+        return np.zeros(len(arms))
+    steps = np.diff(times, prepend=times[0])
+    steps[::2] = np.minimum(steps[::2], micros(settings.retire_after) // 2)
+    return np.asarray(steps.sum() - np.interp(arms["last_seen"], times, steps.cumsum()))
 
 
-def served_arms(names: list[str], arms: Table, settings: ExperimentConfig, now: int) -> Bools:
+def served_arms(names: list[str], arms: Table, absent: Floats, settings: ExperimentConfig) -> Bools:
     allowed, named = ~among(names, settings.disabled), among(names, named_arms(settings))
     if settings.arms:
         return allowed & named
-    present = allowed & (arms["impressions"] > 0) & (_absences(arms, now) <= micros(settings.retire_after))
+    present = allowed & (arms["impressions"] > 0) & (absent <= micros(settings.retire_after))
     proven = present & (arms["impressions"] >= PROBATION)
     return np.asarray((proven if proven.any() else present) | (allowed & named))
 
 
-def listed_arms(names: list[str], arms: Table, settings: ExperimentConfig, now: int) -> Bools:
+def listed_arms(names: list[str], arms: Table, absent: Floats, settings: ExperimentConfig) -> Bools:
     """Which arms are still shown in the policy."""
-    recent = _absences(arms, now) <= micros(settings.retire_after) + LISTED_AFTER_RETIRING
+    recent = absent <= micros(settings.retire_after) + LISTED_AFTER_RETIRING
     return np.asarray(recent & (arms["last_seen"] > NEVER) | among(names, named_arms(settings)))
 
 

@@ -21,7 +21,7 @@ _FOR_EACH_ARM = (
 )
 
 
-def _shown_arms(policy: Policy) -> list[ArmPolicy]:
+def exported_arms(policy: Policy) -> list[ArmPolicy]:
     """All of them, unless there are so many that names are probably being invented."""
     if len(policy.arms) <= MAX_ARMS_IN_METRICS:
         return policy.arms
@@ -55,7 +55,7 @@ def _experiment_series(policies: list[Policy]) -> Iterator[Metric]:
     for policy in policies:
         regret.add_metric([policy.experiment], policy.estimated_regret)
     yield regret
-    arms = [(policy.experiment, arm) for policy in policies for arm in _shown_arms(policy)]
+    arms = [(policy.experiment, arm) for policy in policies for arm in exported_arms(policy)]
     for family_type, name, field, meaning in _FOR_EACH_ARM:
         family = family_type(name, meaning, labels=["experiment", "arm"])
         for experiment, arm in arms:

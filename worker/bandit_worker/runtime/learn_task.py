@@ -84,15 +84,19 @@ class LearnTask:
         self._tallies.refresh()
         if self.outlook is None:
             return
-        ours = {name: policy for name, policy in self.outlook.policies.items() if name.encode() in touched}
-        self._policies.refuse_rivals(group, ours, before_us=True)
+        ours = self.outlook.policies
+        self._policies.refuse_rivals(
+            group, [name for name in ours if name.encode() in touched], before_us=True
+        )
         for name, policy in ours.items():
             last, highest = self._policies.last.get(name.encode()), self._policies.highest.get(name.encode())
             if not last or last != highest or (last.version, last.group) != (policy.version, group):
                 self.learner.changed.add(name)
                 self._is_tick_wanted = True
         tally = self._tallies.last.get(TALLY_KEY)
-        if tally and tally.version != self.outlook.tally.version:
+        if tally != self._tallies.highest.get(TALLY_KEY) or (
+            tally and tally.version != self.outlook.tally.version
+        ):
             self._is_tick_wanted = True
 
     def save(self) -> None:

@@ -28,7 +28,7 @@ _CONFIG_GRACE_S = 180  # Kubernetes can take two minutes to bring a ConfigMap to
 
 class Worker:
     def __init__(self, config: Config, revision: int, log: Log, clock: Clock, vitals: Vitals) -> None:
-        """Of the configs that a group's workers hold, the learner follows the one with the highest revision."""
+        """Of the configs that the workers hold, the learner follows the one with the highest revision."""
         self._revision = revision
         self._config, self._log, self._clock, self._vitals = config, log, clock, vitals
         kafka = config.kafka

@@ -1,0 +1,38 @@
+import mmh3
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, combine, split
+from bandit_worker.columns.hashing import hash_bytes
+from bandit_worker.columns.kernel import as_bytes, table_type
+from bandit_worker.columns.packing import pack, unpack
+
+
+@given(st.binary(max_size=80), st.binary(max_size=9), st.integers(0, 2**32 - 1))
+def test_the_hash_is_murmur3(data, after, seed):
+    assert hash_bytes(as_bytes(b"x" + data + after), 1, len(data), seed) == mmh3.hash64(data, seed)
+
+
+@given(arrays(np.int64, st.tuples(st.integers(0, 20), st.integers(1, 5))))
+def test_packing_loses_nothing(matrix):
+    assert np.array_equal(unpack(pack(matrix), *matrix.shape), matrix)
+
+
+def test_a_constant_column_takes_no_space():
+    assert len(pack(np.full((10_000, 3), 2**40))) == len(pack(np.full((1, 3), 2**40)))
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(-9, 9))))
+def test_combine_and_split_agree_with_plain_python(rows):
+    table = np.array(
+        [(key, *[value] * 4) for key, value in rows],
+        table_type("key", "sum", "least", "most", floats=("float",)),
+    )
+    assert [part.tolist() for part in split(table, "key", 3)] == [
+        [row for row in table.tolist() if row[0] % 3 == n] for n in range(3)
+    ]
+    groups = {key: [value for other, value in rows if other == key] for key, _ in rows}
+    expected = [(key, sum(values), min(values), max(values), sum(values)) for key, values in groups.items()]
+    assert combine(table, np.array([SUM, LEAST, GREATEST, SUM_FLOATS])).tolist() == expected

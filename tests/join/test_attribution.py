@@ -1,0 +1,126 @@
+"""The attribution rules, as timelines."""
+
+import pytest
+
+from bandit_worker import Config, Engine
+from bandit_worker.recordings.replay import replay
+from tests.support import traffic
+from tests.support.events import by_arm, click, engine_with, outcomes, pass_time, shown
+
+
+@pytest.mark.parametrize("click_first", [False, True])
+@pytest.mark.parametrize(
+    ("delay", "outcome"),
+    [(-120.000001, "orphan"), (-120, "accepted"), (0, "accepted"), (600, "accepted"), (600.000001, "orphan")],
+)
+def test_both_edges_of_the_window_are_included(delay, outcome, click_first):
+    engine = engine_with()
+    if click_first:
+        engine.process(clicks=[click(7, delay)])
+        assert outcomes(engine.events.clicks) == {"waiting": 1}
+    engine.process([shown("7", 0)], [] if click_first else [click(7, delay)])
+    assert outcomes(engine.events.clicks) == {outcome: 1}
+
+
+def test_the_first_copy_of_an_impression_wins():
+    engine = engine_with()
+    engine.process([shown(1, 10, "a"), shown("1", 0, "b")])
+    engine.process([shown(1, 500, "c")], [click(1, 611)])
+    assert by_arm(engine, "impressions") == {"a": 1}
+    assert outcomes(engine.events.impressions) == {"accepted": 1, "duplicate": 2}
+    assert outcomes(engine.events.clicks) == {"orphan": 1}
+
+
+def test_unknown_ids_wait_and_then_are_orphans():
+    engine = engine_with()
+    engine.process([shown(1, 0)], [click(2, 1), click(3, 2)])
+    assert outcomes(engine.events.clicks) == {"waiting": 2}
+    engine.process([shown(n, 9000, "later") for n in (4, 5, 6)])
+    assert outcomes(engine.events.clicks) == {"orphan": 2}
+    assert engine.policy("x").arms[0].posterior.model_dump() == {"family": "beta", "alpha": 1, "beta": 2}
+
+
+def test_a_bernoulli_impression_succeeds_once():
+    engine = engine_with()
+    engine.process(
+        [shown(1, 0)], [click(1, 1, reward=0), click(1, 2, reward=2.5), click(1, 3), click(1, 1, reward=0)]
+    )
+    assert outcomes(engine.events.clicks) == {"accepted": 2, "duplicate": 2}
+    assert by_arm(engine, "reward") == {"a": 1}
+
+
+@pytest.mark.parametrize("reward", ["poisson", "gaussian"])
+def test_counts_and_amounts_sum_the_distinct_clicks(reward):
+    engine = engine_with(reward=reward)
+    same = [
+        click(1, 1, reward=2),
+        click("1", 1, reward=2.0),
+        click(1, 5, click_id=9),
+        click(1, 6, click_id="9"),
+    ]
+    engine.process([shown(1, 0), shown(2, 0)], [*same, click(1, 1, reward=4), click(2, 5, click_id=9)])
+    assert outcomes(engine.events.clicks) == {"accepted": 4, "duplicate": 2}
+    assert by_arm(engine, "reward") == {"a": 8}
+
+
+@pytest.mark.parametrize(
+    ("reward", "outcome"), [("bernoulli", "invalid"), ("poisson", "invalid"), ("gaussian", "accepted")]
+)
+def test_a_negative_reward_is_a_dead_letter_unless_rewards_are_amounts(reward, outcome):
+    engine = engine_with(reward=reward)
+    assert engine.process(clicks=[click(1, 1, reward=-3)]) == []
+    letters = engine.process([shown(1, 0)])
+    assert outcomes(engine.events.clicks) == {outcome: 1}
+    assert [b'"reward":-3' in each.value.to_bytes() for each in letters] == [True] * (outcome == "invalid")
+
+
+def test_records_are_late_only_past_allowed_lateness():
+    engine = engine_with()
+    engine.process([shown(n, 1000) for n in range(3)], [click(n, 1000) for n in range(3)])
+    engine.process([shown("in time", 100), shown("late", 99)], [click("in time", 100), click(0, 99)])
+    assert outcomes(engine.events.impressions) == {"accepted": 4, "late": 1}
+    assert outcomes(engine.events.clicks) == {"accepted": 4, "late": 1}
+
+
+def test_a_wild_timestamp_expires_nothing():
+    engine = engine_with()
+    engine.process([shown(1, 0), shown(2, 1), shown(3, 2), shown("wild", 1e8)], [click("wild too", 1e8)])
+    engine.process([shown(4, 3)], [click(1, 30)])
+    assert outcomes(engine.events.impressions) == {"accepted": 5}
+    assert outcomes(engine.events.clicks) == {"accepted": 1, "waiting": 1}
+
+
+def test_many_clicks_on_one_id_take_linear_time_and_count_once():
+    engine = engine_with(reward="poisson")
+    engine.process(clicks=[click("same", n % 50_000 / 1000) for n in range(100_000)])
+    engine.process([shown("same", 0)])
+    assert outcomes(engine.events.clicks) == {"accepted": 50_000, "duplicate": 50_000}
+
+
+def test_memory_follows_the_window_and_not_the_run():
+    engine, sizes = engine_with(), []
+    for hour in range(24):
+        engine.process([shown(f"{hour}-{n}", 3600 * hour + n) for n in range(3600)])
+        pass_time(engine, 3600 * hour + 3600)
+        sizes.append(len(engine._shard._memory.entries))
+    assert max(sizes) < 4 * 3600
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_engine_and_replay_match_the_oracle(seed, tmp_path):
+    config, generated = (
+        Config.from_table({"experiments": traffic.EXPERIMENTS}),
+        traffic.generate(seed, 30_000 if seed else 300),
+    )
+    assert (
+        traffic.summary(replay(config, generated.write(tmp_path), lambda _: None).model_dump())
+        == generated.expected()
+    )
+
+    valid, engine = (
+        traffic.Traffic([each for each in generated.sends if isinstance(each.event, dict)]),
+        Engine(config),
+    )
+    for sends in valid.slices():
+        engine.process(*(traffic.Traffic(sends).events(stream) for stream in ("impressions", "clicks")))
+    assert traffic.summary(engine.status().model_dump()) == valid.expected()

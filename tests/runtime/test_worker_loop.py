@@ -1,0 +1,115 @@
+"""Single behaviours of the loop, on the in-memory log."""
+
+import pytest
+
+from bandit_worker import BanditError, Config
+from bandit_worker.monitoring.server import monitoring_app
+from bandit_worker.runtime.log import Clock, Partition
+from bandit_worker.runtime.vitals import Vitals
+from tests.support.schedules import World
+from tests.support.traffic import HOUR, START, Send, closers, generate, summary
+
+
+def config_with(**settings):
+    return Config.from_table({"experiments": {"x": {"arms": ["a", "b"], "policy": "random"} | settings}})
+
+
+def weights(world):
+    return [[arm["weight"] for arm in policy["arms"]] for policy in world.published()]
+
+
+@pytest.mark.parametrize("wild", [False, True])
+def test_what_a_restart_replays_depends_on_the_window_and_not_on_the_run(wild):
+    world, kept = World(0, shards=1), []
+    kafka, cluster = world.config.kafka, world.cluster
+    for sends in generate(0, 1500, span=48 * HOUR, wild=wild, close=False).slices():
+        world.produce(sends)
+        world.drain()
+        logs = cluster.partitions([kafka.shuffle_topic, kafka.evidence_topic, kafka.snapshots_topic])
+        kept.append(sum(len(cluster.records[each]) - cluster.trimmed[each] for each in logs))
+    assert max(kept[-40:]) < 2 * max(kept[:25])
+    assert max(kept) < len(cluster.records[Partition(kafka.shuffle_topic, 0)]) / 5
+
+
+def test_a_partition_far_ahead_is_paused_until_the_slowest_catches_up():
+    world = World(0)
+    world.cluster.sizes |= {"impressions": 2, "clicks": 1}
+    slow = [
+        Send(
+            0, "impressions", {"impression_id": n, "experiment": "banner", "arm": "a", "timestamp": START}, 1
+        )
+        for n in range(3000)
+    ]
+    world.produce(slow + closers(START + 5 * HOUR))
+    process = world.start()
+    world.settle(lambda: Partition("impressions", 0) in process.client.paused)
+    world.drain()
+    world.idle(5)
+    assert process.client.paused == set()
+    assert summary(world.status())["outcomes"] == {("impressions", "accepted"): 3003}
+
+
+def test_too_many_pending_events_stop_the_worker_and_lose_nothing():
+    world, traffic = World(0), generate(0, 300, span=HOUR // 6)
+    world.produce(traffic.sends)
+    world.start(world.config.model_copy(update={"max_pending_events": 50}))
+    with pytest.raises(BanditError, match="more than 50 events"):
+        world.drain()
+    world.kill(world.processes[0])
+    world.settle(lambda: summary(world.status()) == traffic.expected())
+
+
+def test_a_worker_with_an_older_file_does_not_bring_the_old_config_back():
+    old, new = config_with(), config_with(disabled=["a"])
+    world = World(0, old)
+    first, second = world.start(), world.start()
+    world.idle(6)
+    first.worker.configure(new, world.clock.wall())
+    world.idle(6)
+    world.kill(first)
+    world.start(old, revision=0)
+    world.turn(world.processes[-1])
+    world.idle(8)
+    assert weights(world)[-1] == [0, 1]
+    assert [0.5, 0.5] not in weights(world)[weights(world).index([0, 1]) :]
+
+    # If the newer file never reaches the others, it was rolled back.
+    world.settle(lambda: weights(world)[-1] == [0.5, 0.5])
+    assert second in world.processes
+
+
+def test_a_lone_worker_applies_its_file_however_old():
+    world = World(0, config_with())
+    world.start(config_with(disabled=["a"]), revision=world.clock.wall())
+    world.settle(lambda: weights(world) == [[0, 1]])
+    world.kill(world.processes[0])
+    world.start(revision=0)
+    world.settle(lambda: weights(world)[-1] == [0.5, 0.5], turns=20)
+
+
+def test_versions_continue_above_any_already_published():
+    world = World(0, config_with())
+    world.cluster.append(Partition("policies", 0), b'{"version": 5000}', b"x", "a stopped group")
+    world.settle(lambda: len(world.published()) == 2)
+    assert world.published()[-1]["version"] > 5000
+
+
+def test_liveness_fails_when_the_loop_stops_and_readiness_when_it_cannot_work():
+    now = [0.0]
+    vitals = Vitals(Clock(seconds=lambda: now[0]))
+
+    def codes():
+        seen = []
+        for path in ("/healthz", "/readyz"):
+            monitoring_app(vitals)({"PATH_INFO": path}, lambda status, _: seen.append(int(status[:3])))
+        return seen
+
+    assert codes() == [200, 503]
+    vitals.note_work()
+    assert codes() == [200, 200]
+    now[0] += 11
+    assert codes() == [200, 503]
+    now[0] += 120
+    assert codes() == [503, 503]
+    vitals.note_obstacle("Kafka is down")
+    assert codes() == [200, 503]

@@ -1,0 +1,176 @@
+"""Runs real workers on the in-memory log under one seeded schedule of faults, and checks the outcome."""
+
+import json
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+from bandit_worker import Config
+from bandit_worker.errors import LogError
+from bandit_worker.runtime.log import Clock, Partition
+from bandit_worker.runtime.status import read_status
+from bandit_worker.runtime.vitals import Vitals
+from bandit_worker.runtime.worker import Worker
+from tests.support.memory_log import MemoryClient, MemoryCluster
+from tests.support.traffic import EXPERIMENTS, HOUR, MINUTE, START, encode, generate, summary
+
+NOW_US = 1_800_000_000_000_000
+
+
+class CrashError(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Process:
+    client: MemoryClient
+    worker: Worker | None = None
+    is_suspended: bool = False
+
+
+class World:
+    def __init__(self, seed, config=None, shards=None):
+        self.rng = rng = random.Random(seed)
+        self.config = config or Config.from_table({"experiments": EXPERIMENTS})
+        kafka, shards = self.config.kafka, shards or rng.choice([1, 2, 3])
+        sizes = dict.fromkeys(kafka.all_topics, 1) | {name: rng.randint(1, 3) for name in kafka.input_topics}
+        sizes |= {kafka.shuffle_topic: shards, kafka.snapshots_topic: shards + 1}
+        self.cluster = MemoryCluster(
+            rng, sizes, [*kafka.input_topics, kafka.shuffle_topic, kafka.evidence_topic]
+        )
+        self.seconds = 0.0
+        self.clock = Clock(lambda: self.seconds, lambda: NOW_US + int(self.seconds * 1e6), lambda _: None)
+        self.processes, self.stray_writes, self.homes = [], [], {}
+        self.fault_rate, self.faults = 0.0, Counter()
+
+    def produce(self, sends):
+        for send in sends:
+            topic = getattr(self.config.kafka, f"{send.stream}_topic")
+            number = self.homes.setdefault(send.key, send.key % self.cluster.sizes[topic])
+            self.cluster.append(Partition(topic, number % self.cluster.sizes[topic]), encode(send.event))
+
+    def start(self, config=None, revision=0):
+        process = Process(MemoryClient(self.cluster, self.config.kafka.group))
+        process.worker = Worker(
+            config or self.config, revision, process.client.log, self.clock, Vitals(self.clock)
+        )
+        process.client.before_call = lambda: self._maybe_fail(process)
+        self.processes.append(process)
+        return process
+
+    def turn(self, process):
+        self.seconds += self.rng.choice([0.3, 1.1, 4])
+        try:
+            process.worker.turn()
+        except (CrashError, LogError):
+            self.kill(process)
+
+    def kill(self, process):
+        """What it had in flight is lost, lands now, or lands much later."""
+        self.processes.remove(process)
+        self._expel(process)
+        for write in process.client.unflushed:
+            fate = self.rng.choice(["lost write", "landed", "late write"])
+            self.faults[fate] += 1
+            if fate == "landed":
+                self.cluster.append(*write)
+            elif fate == "late write":
+                self.stray_writes.append(write)
+
+    def step(self):
+        running = [each for each in self.processes if not each.is_suspended]
+        if not running or (len(self.processes) < 3 and self.rng.random() < 0.03):
+            running.append(self.start())
+        self.turn(self.rng.choice(running))
+        if self.stray_writes and self.rng.random() < 0.1:
+            self.cluster.append(*self.stray_writes.pop(self.rng.randrange(len(self.stray_writes))))
+
+    def settle(self, is_done, turns=400):
+        for _ in range(turns):
+            for process in list(self.processes) or [self.start()]:
+                self.turn(process)
+            if is_done():
+                return
+        raise AssertionError(f"Never settled: {summary(self.status())}")
+
+    def drain(self):
+        total = sum(
+            len(self.cluster.records[each])
+            for each in self.cluster.partitions(self.config.kafka.input_topics)
+        )
+        self.settle(lambda: sum(counts["read"] for counts in self.status()["events"].values()) >= total)
+
+    def idle(self, turns):
+        for _ in range(turns):
+            for process in list(self.processes):
+                self.turn(process)
+
+    def status(self):
+        return read_status(self.config, MemoryClient(self.cluster, "")).model_dump()
+
+    def published(self):
+        records = self.cluster.records[Partition(self.config.kafka.policies_topic, 0)]
+        return [json.loads(record.value) for record in records]
+
+    def _expel(self, process):
+        if process.client in self.cluster.members:
+            self.cluster.members.remove(process.client)
+            self.cluster.rebalance()
+
+    def _maybe_fail(self, process):
+        if self.rng.random() >= self.fault_rate:
+            return
+        if self.rng.random() < 0.6 or any(each.is_suspended for each in self.processes):
+            self.faults["crash"] += 1
+            raise CrashError
+        # Frozen in mid-call while the others take over, it then wakes and works on for a while.
+        self.faults["stale writer"] += 1
+        process.is_suspended = True
+        self._expel(process)
+        for _ in range(self.rng.randint(3, 20)):
+            self.step()
+        process.is_suspended, process.client.deaf_polls = False, self.rng.randint(1, 8)
+
+
+def run_schedule(seed):
+    """Returns the faults that it met."""
+    world = World(seed)
+    rng, kafka = world.rng, world.config.kafka
+    outage = (START + HOUR, START + HOUR + 30 * MINUTE) if rng.random() < 0.3 else None
+    traffic = generate(seed, 120, span=rng.choice([2, 6]) * HOUR, outage=outage)
+    world.fault_rate = rng.choice([0.003, 0.01, 0.03])
+    *slices, last = traffic.slices(rng.choice([8, 20]) * MINUTE)
+    backlog = rng.choice([0, 0, len(slices) // 2])
+    for number, sends in enumerate(slices):
+        world.produce(sends)
+        if rng.random() < 0.05:
+            world.cluster.sizes[rng.choice(kafka.input_topics)] += 1
+            world.cluster.rebalance()
+        for _ in range(rng.randint(0, 8) if number >= backlog else 0):
+            world.step()
+    world.produce(last)
+    world.fault_rate = 0
+    for write in world.stray_writes:
+        world.cluster.append(*write)
+
+    expected = traffic.expected()
+    world.settle(lambda: summary(world.status()) == expected and _last_is_highest(world.published()))
+    world.idle(3)
+    assert summary(world.status()) == expected
+    meanings = {}
+    for policy in world.published():
+        assert meanings.setdefault((policy["experiment"], policy["version"]), policy) == policy
+    letters = world.cluster.records[Partition(kafka.dead_letters_topic, 0)]
+    origins = {
+        tuple(json.loads(each.value)[key] for key in ("topic", "partition", "offset")) for each in letters
+    }
+    assert len(origins) == sum(
+        count for (_, outcome), count in expected["outcomes"].items() if outcome == "invalid"
+    )
+    world.faults["trimmed shuffle"] += world.cluster.trimmed[Partition(kafka.shuffle_topic, 0)] > 0
+    return world.faults
+
+
+def _last_is_highest(policies):
+    last = {policy["experiment"]: policy["version"] for policy in policies}
+    return all(policy["version"] <= last[policy["experiment"]] for policy in policies)
