@@ -12,7 +12,7 @@ from bandit_worker.limits import MAX_ARMS, MAX_REWARD, MAX_WINDOW_DAYS
 from bandit_worker.messages.events import Name
 
 Reward = Literal["bernoulli", "poisson", "gaussian"]
-PolicyName = Literal["thompson", "epsilon-greedy", "ucb", "random"]
+PolicyName = Literal["adaptive", "thompson", "epsilon-greedy", "ucb", "random"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -34,7 +34,7 @@ class ExperimentConfig(Section):
     """Fixed weights. The policy shares out the rest among the other arms."""
     reward: Reward = "bernoulli"
     """What an impression earns: one click at most, a count, or an amount."""
-    policy: PolicyName = "thompson"
+    policy: PolicyName = "adaptive"
     attribution_window: Duration = timedelta(minutes=10)
     """How long after an impression a click is credited to it."""
     exploration_floor: Share = 0.005

@@ -8,7 +8,7 @@ from bandit_worker.columns.kernel import Floats
 from bandit_worker.models.observations import Fit, Observations
 from bandit_worker.models.posteriors import Beta, Gamma, Posterior, Student
 
-_CLICKS_BEHIND_VARIANCE = 4
+CLICKS_BEHIND_VARIANCE = 4
 
 
 class Spread(NamedTuple):
@@ -73,7 +73,7 @@ def _normal_inverse_gamma(
     location = (worth * mean + reward) / weight
     # An arm with no sale yet has not shown that its variance is small, so the prior on it is worth
     # a few sales, however many impressions that takes.
-    prior_freedom = _CLICKS_BEHIND_VARIANCE * pooled.impressions_per_click
+    prior_freedom = CLICKS_BEHIND_VARIANCE * pooled.impressions_per_click
     scatter = np.maximum(squares + worth * mean**2 - weight * location**2, 0)
     freedom = prior_freedom + exposure
     return Student(location, np.sqrt((prior_freedom * pooled.variance + scatter) / freedom / weight), freedom)

@@ -1,6 +1,8 @@
 """What a model is given, and what it returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import NamedTuple, Self
 
 from bandit_worker.columns.kernel import Bools, Floats
 from bandit_worker.config.experiment import ExperimentConfig
@@ -28,6 +30,34 @@ class Observations:
     prior_impressions: Floats
     """[arm] What the config's prior is worth, or 0 if the arm has none."""
 
+    def of_served_arms(self) -> Self:
+        """The other arms' clicks are taken to be in proportion to their squared rewards."""
+        served = self.served
+        if served.all():
+            return self
+        squares = self.squares[:, served]
+        return replace(
+            self,
+            arms=list(compress(self.arms, served)),
+            served=served[served],
+            impressions=self.impressions[:, served],
+            exposure=self.exposure[:, served],
+            reward=self.reward[:, served],
+            squares=squares,
+            clicks=self.clicks * float(squares.sum() / (self.squares.sum() or 1)),
+            prior_means=self.prior_means[served],
+            prior_impressions=self.prior_impressions[served],
+        )
+
+
+class Prospects(NamedTuple):
+    """[arm] What will be known once the pending clicks are in, on a scale where that is close to normal."""
+
+    means: Floats
+    deviations: Floats
+    payoffs: Floats
+    """All the traffic so far, over the impressions that the belief is worth."""
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -35,3 +65,6 @@ class Fit:
     """Of each arm's mean reward now."""
     past_means: Floats
     """[epoch, arm], or [1, arm] if the model holds them constant."""
+    contrasts: Posterior | None = None
+    """The posterior without the doubt that all arms share, if there is any. Arms are compared by this."""
+    prospects: Prospects | None = None

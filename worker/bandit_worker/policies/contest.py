@@ -20,7 +20,8 @@ class Contest:
 
     @cached_property
     def posterior(self) -> Posterior:
-        return self.fit.posterior.take(self.arms)
+        """For comparing the contenders."""
+        return (self.fit.contrasts or self.fit.posterior).take(self.arms)
 
     @cached_property
     def race(self) -> Race:

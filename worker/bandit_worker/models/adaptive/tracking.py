@@ -1,0 +1,192 @@
+"""Follows the common level and every arm through the periods, under one account of how they change.
+
+A count is Poisson with mean exposure × level × the arm's rate. The level and each rate have a track:
+a mixture of Gamma beliefs, one for each period in which it may last have jumped (Adams and MacKay, 2007).
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from bandit_worker.columns.kernel import Bools, Floats, Ints, kernel
+
+_WEIGHT, _SHAPE, _MEAN, _LOG_MEAN, _FIT = range(5)
+_NEGLIGIBLE = 1e-7
+_LEAST_SHAPE = 0.05
+
+
+class Dynamics(NamedTuple):
+    """How much changes over all the traffic so far. A drift is a variance, as a share of the squared mean."""
+
+    level_drift: float = 0.0
+    level_jumps: float = 0.0
+    arm_drift: float = 0.0
+    arm_jumps: float = 0.0
+
+
+class Starts(NamedTuple):
+    """Gamma beliefs before any evidence."""
+
+    shapes: Floats
+    means: Floats
+    """[arm]"""
+    outliers: Floats
+    """[arm] The chance that it starts as after a jump."""
+    jump_shape: float
+    jump_mean: float
+    level_jump_shape: float
+
+
+class Paths(NamedTuple):
+    """Beliefs after each period, and then now. The last column is the level's."""
+
+    means: Floats
+    variances: Floats
+    log_evidence: float
+
+
+def follow(
+    counts: Floats,
+    exposure: Floats,
+    steps: Floats,
+    exposure_errors: Floats,
+    voters: Bools,
+    starts: Starts,
+    dynamics: Dynamics,
+) -> Paths:
+    """Only the `voters` among the arms move the level and count as evidence."""
+    periods, arms = counts.shape
+    tracks, sizes = np.empty((arms + 1, periods + 3, _FIT + 1)), np.zeros(arms + 1, np.int64)
+    paths = np.empty((2, periods + 1, arms + 1))
+    evidence = _follow(
+        counts, exposure, steps, exposure_errors, voters, starts, dynamics, tracks, sizes, paths
+    )
+    return Paths(paths[0], paths[1], evidence)
+
+
+@kernel
+def _follow(
+    counts: Floats,
+    exposure: Floats,
+    steps: Floats,
+    exposure_errors: Floats,
+    voters: Bools,
+    starts: Starts,
+    dynamics: Dynamics,
+    tracks: Floats,
+    sizes: Ints,
+    paths: Floats,
+) -> float:
+    periods, arms = counts.shape
+    for arm in range(arms):
+        sizes[arm] = _branch(tracks[arm], sizes[arm], 1.0, starts.shapes[arm], starts.means[arm])
+        sizes[arm] = _branch(
+            tracks[arm], sizes[arm], starts.outliers[arm], starts.jump_shape, starts.jump_mean
+        )
+    sizes[arms] = _branch(tracks[arms], sizes[arms], 1.0, 1e15, 1.0)
+    evidence, level = 0.0, 1.0
+
+    for period in range(periods + 1):
+        step, means, variances = steps[period], paths[0, period], paths[1, period]
+        jump = -math.expm1(-dynamics.arm_jumps * step)
+        for arm in range(arms):
+            _drift(tracks[arm], sizes[arm], dynamics.arm_drift * step)
+            sizes[arm] = _branch(tracks[arm], sizes[arm], jump, starts.jump_shape, starts.jump_mean)
+            means[arm], variances[arm] = _moments(tracks[arm], sizes[arm])
+        _drift(tracks[arms], sizes[arms], dynamics.level_drift * step)
+        jump = -math.expm1(-dynamics.level_jumps * step)
+        sizes[arms] = _branch(tracks[arms], sizes[arms], jump, starts.level_jump_shape, level)
+        if period == periods:
+            means[arms], variances[arms] = _moments(tracks[arms], sizes[arms])
+            break
+
+        # An arm tells of the level only as far as its own rate is known.
+        seen = due = 0.0
+        for arm in range(arms):
+            trust = voters[arm] / (1 + exposure[period, arm] * level * variances[arm] / means[arm])
+            seen += trust * counts[period, arm]
+            due += trust * exposure[period, arm] * means[arm]
+        seen, error = max(seen, 0.0), exposure_errors[period]
+        trust = 1 / (1 + error * due * level)
+        gain, sizes[arms] = _learn(tracks[arms], sizes[arms], trust * seen, trust * due)
+        level, variances[arms] = _moments(tracks[arms], sizes[arms])
+        means[arms] = level
+        # An error in the delay curve scales this period alone. The evidence pays for fitting both.
+        slip = (1 + error * seen) / (1 + error * due * level)
+        evidence += gain - trust * (seen * math.log(level) - due * level)
+        evidence -= (slip - 1 - math.log(slip)) / error
+
+        factor = level * slip
+        log_factor = math.log(factor)
+        for arm in range(arms):
+            if exposure[period, arm] > 0:
+                count = counts[period, arm]
+                gain, sizes[arm] = _learn(tracks[arm], sizes[arm], count, exposure[period, arm] * factor)
+                evidence += voters[arm] * (gain + count * log_factor)
+                means[arm], variances[arm] = _moments(tracks[arm], sizes[arm])
+    return evidence
+
+
+@kernel
+def _branch(track: Floats, size: int, chance: float, shape: float, mean: float) -> int:
+    """Add the hypothesis of a fresh start, and return the new size."""
+    if chance <= 0:
+        return size
+    for index in range(size):
+        track[index, _WEIGHT] *= 1 - chance
+    if size and track[size - 1, _SHAPE] == shape and track[size - 1, _MEAN] == mean:
+        track[size - 1, _WEIGHT] += chance
+        return size
+    track[size, _WEIGHT], track[size, _SHAPE] = chance, shape
+    track[size, _MEAN], track[size, _LOG_MEAN] = mean, math.log(mean)
+    return size + 1
+
+
+@kernel
+def _drift(track: Floats, size: int, variance: float) -> None:
+    if variance > 0:
+        for index in range(size):
+            track[index, _SHAPE] /= 1 + variance * track[index, _SHAPE]
+
+
+@kernel
+def _moments(track: Floats, size: int) -> tuple[float, float]:
+    mean = variance = 0.0
+    for index in range(size):
+        mean += track[index, _WEIGHT] * track[index, _MEAN]
+    for index in range(size):
+        own = track[index, _MEAN]
+        variance += track[index, _WEIGHT] * (own * own / track[index, _SHAPE] + (own - mean) ** 2)
+    return mean, variance
+
+
+@kernel
+def _learn(track: Floats, size: int, count: float, exposure: float) -> tuple[float, int]:
+    """Bayes' rule. Returns the log likelihood, without the terms that no belief affects, and the new size."""
+    best = -math.inf
+    for index in range(size):
+        shape, mean, log_mean = track[index, _SHAPE], track[index, _MEAN], track[index, _LOG_MEAN]
+        new_shape = max(shape + count, _LEAST_SHAPE)
+        new_mean = new_shape / (shape / mean + exposure)
+        growth = math.log1p((new_shape - shape - exposure * mean) / (shape + exposure * mean))
+        # The negative binomial, by Stirling's formula.
+        track[index, _FIT] = new_shape * growth + count * (log_mean - 1)
+        track[index, _WEIGHT] *= math.sqrt(shape / new_shape)
+        track[index, _SHAPE], track[index, _MEAN] = new_shape, new_mean
+        track[index, _LOG_MEAN] += growth
+        best = max(best, track[index, _FIT])
+    total = 0.0
+    for index in range(size):
+        track[index, _WEIGHT] *= math.exp(track[index, _FIT] - best)
+        total += track[index, _WEIGHT]
+    kept, kept_weight = 0, 0.0
+    for index in range(size):
+        if track[index, _WEIGHT] > _NEGLIGIBLE * total:
+            kept_weight += track[index, _WEIGHT]
+            for field in range(_FIT):
+                track[kept, field] = track[index, field]
+            kept += 1
+    for index in range(kept):
+        track[index, _WEIGHT] /= kept_weight
+    return best + math.log(total), kept
