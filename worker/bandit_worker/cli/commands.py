@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from threading import Event, Timer
+from typing import Any
 
 from bandit_worker.errors import BanditError
 
@@ -17,14 +18,18 @@ logger = logging.getLogger(__name__)
 _STOP_WITHIN_S = 15
 
 
-def demo(seconds: int, plot: Path, in_process: bool) -> None:
-    """Watch the whole loop with simulated visitors."""
-    from bandit_worker.demo.show import run_demo
-
+def _check_plot(plot: Path) -> None:
     if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(plot.parent, os.W_OK):
         raise BanditError(
             f"Cannot save {plot}. Give --plot a .png, .svg or .pdf file in a folder that you can write to."
         )
+
+
+def demo(seconds: int, plot: Path, in_process: bool) -> None:
+    """Watch the whole loop with simulated visitors."""
+    from bandit_worker.demo.show import run_demo
+
+    _check_plot(plot)
     run_demo(seconds, plot, in_process)
 
 
@@ -115,6 +120,15 @@ def replay(config: Path, recording: Path, json: bool) -> None:
             printable(f"{count:,} invalid, such as line {letter.offset} of {letter.topic}: {letter.reason}"),
             file=sys.stderr,
         )
+
+
+def simulate(plot: Path | None, json: bool, **options: Any) -> None:
+    """Compare policies on simulated traffic: how long will a test take, and what will it save?"""
+    from bandit_worker.cli.simulate import run_simulation
+
+    if plot := plot or (None if json else Path("bandit-simulation.png")):
+        _check_plot(plot)
+    run_simulation(plot=plot, as_json=json, **options)
 
 
 def import_log(log_format: str, file: Path, recording: Path) -> None:

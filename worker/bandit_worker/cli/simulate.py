@@ -1,0 +1,125 @@
+"""The `simulate` command: runs the trials under a progress bar, and prints what they show."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress, TaskID
+
+from bandit_worker.cli.text import make_console, make_table, printable
+from bandit_worker.config import Config
+from bandit_worker.config.experiment import PolicyName
+from bandit_worker.simulation.loop import Step, play
+from bandit_worker.simulation.plan import (
+    Plan,
+    Traffic,
+    choose_policies,
+    choose_settings,
+    plan_own_world,
+    plan_scenario,
+)
+from bandit_worker.simulation.report import PolicyReport, Report, summarise
+from bandit_worker.simulation.trial import Trial, record_trial
+from bandit_worker.simulation.world import time_unit
+
+
+def run_simulation(
+    *,
+    config: Path | None,
+    experiment: str | None,
+    scenario: str | None,
+    policies: list[str] | None,
+    runs: int | None,
+    seed: int,
+    plot: Path | None,
+    as_json: bool,
+    **traffic: Any,
+) -> None:
+    loaded, flags = Config.load(config) if config else None, Traffic(**traffic)
+    settings = choose_settings(loaded, experiment)
+    interval = loaded.publish_interval if loaded else Config.model_fields["publish_interval"].default
+    if scenario is None:
+        plan = plan_own_world(settings, interval.total_seconds(), flags)
+    else:
+        plan = plan_scenario(scenario, settings, flags)
+    names, console = choose_policies(policies, settings), make_console()
+    if not as_json:
+        console.print(*map(printable, plan.description.splitlines()), sep="\n", soft_wrap=True)
+
+    trials = _run_trials(plan, names, runs or plan.usual_runs, seed)
+    report = summarise(trials, settings.tolerated_loss)
+    if as_json:
+        print(report.model_dump_json())
+    else:
+        is_clicks = scenario is not None or settings.reward == "bernoulli"
+        _print_report(console, report, "clicks" if is_clicks else "in reward")
+    if plot:
+        from bandit_worker.simulation.plot import save_plot
+
+        save_plot(trials, plot)
+        if not as_json:
+            console.print(f"Saved the plot as {plot}.", soft_wrap=True)
+
+
+def _run_trials(plan: Plan, policies: list[PolicyName], runs: int, seed: int) -> dict[str, list[Trial]]:
+    worlds = [plan.scenario(np.random.default_rng([seed, run])) for run in range(runs)]
+    trials: dict[str, list[Trial]] = {policy: [] for policy in policies}
+    console = Console(stderr=True)
+    with Progress(console=console, transient=console.is_terminal, redirect_stdout=False) as progress:
+        bar = progress.add_task("Simulating", total=len(policies) * sum(len(each.means) for each in worlds))
+        for run, world in enumerate(worlds):
+            for policy in policies:
+                settings = plan.settings.model_copy(update={"policy": policy})
+                steps = play(world, settings, np.random.default_rng([seed, run, 1]))
+                trials[policy].append(record_trial(world, _advancing(progress, bar, steps)))
+    return trials
+
+
+def _advancing(progress: Progress, bar: TaskID, steps: Iterator[Step]) -> Iterator[Step]:
+    for step in steps:
+        progress.advance(bar)
+        yield step
+
+
+def _print_report(console: Console, report: Report, unit: str) -> None:
+    console.print(
+        f"\nAlways showing the best arm would earn {_amount(report.best_reward)} {unit} from "
+        f"{report.visitors:,} visitors.\nAn even split loses {_amount(report.even_split_regret)} of that. "
+        f"Over {report.runs} run{'s' * (report.runs > 1)}:\n"
+    )
+    table = make_table("policy", "loses", "saves", "on best", "half decided", "90% decided", "wrong")
+    for each in report.policies:
+        error = "" if each.regret_error is None else f" ± {_amount(each.regret_error)}"
+        table.add_row(
+            each.policy,
+            _amount(each.regret) + error,
+            _amount(each.saved),
+            f"{each.best_arm_share:.0%}",
+            _span(each.median_decided_s),
+            _span(each.slow_decided_s),
+            f"{each.wrong_runs} of {each.decided_runs}",
+        )
+    console.print(table)
+    console.print(f"\n{_answer(report, report.policies[0], unit)}", soft_wrap=True)
+
+
+def _answer(report: Report, first: PolicyReport, unit: str) -> str:
+    if first.median_decided_s is None:
+        duration = f"most runs are still undecided after {_span(report.duration_s)}"
+    else:
+        duration = f"the test is typically decided after {_span(first.median_decided_s)}"
+    change = f"{_amount(abs(first.saved))} {unit} {'more' if first.saved >= 0 else 'less'}"
+    return f"With {first.policy}, {duration}.\nIn all it earns {change} than an even split."
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.0f}" if 10 <= abs(value) < 1e12 else f"{value:.2g}"
+
+
+def _span(span_s: float | None) -> str:
+    if span_s is None:
+        return "not yet"
+    unit, unit_s = time_unit(span_s)
+    return f"{span_s / unit_s:.1f} {unit}s"

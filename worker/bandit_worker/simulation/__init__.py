@@ -1,0 +1,1 @@
+"""Policies on simulated traffic, where the true regret is known."""

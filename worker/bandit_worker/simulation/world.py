@@ -1,0 +1,52 @@
+"""The truth about simulated visitors, which no policy sees."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from bandit_worker.columns.kernel import Floats, Ints
+from bandit_worker.config.experiment import Reward
+
+_DELAYS = 128
+
+
+@dataclass(frozen=True)
+class World:
+    """Time passes in steps. A policy is published at the start of each, and its visitors come midway."""
+
+    arms: list[str]
+    times_s: Floats
+    """[step + 1] Where the steps begin and end."""
+    visitors: Ints
+    """[step]"""
+    means: Floats
+    """[step, arm] The mean reward of an impression, or NaN while the arm does not exist."""
+    window_s: float
+    median_delay_s: float
+    delay_spread: float = 1.5
+    """The standard deviation of the delay's logarithm."""
+    reward: Reward = "bernoulli"
+    deviation: float = 1.0
+    """Of one impression's amount, for Gaussian rewards."""
+
+    @cached_property
+    def delays_s(self) -> Floats:
+        """Equally likely delays: the quantiles of a log-normal that is cut off at the window."""
+        if not self.median_delay_s:
+            return np.zeros(1)
+        within = special.ndtr(np.log(self.window_s / self.median_delay_s) / self.delay_spread)
+        levels = within * (np.arange(_DELAYS) + 0.5) / _DELAYS
+        return np.asarray(self.median_delay_s * np.exp(self.delay_spread * special.ndtri(levels)))
+
+    @cached_property
+    def gaps(self) -> Floats:
+        """[step, arm] What an impression loses against the best arm, or 0 while the arm does not exist."""
+        return np.nan_to_num(np.nanmax(self.means, axis=1, keepdims=True) - self.means)
+
+
+def time_unit(span_s: float) -> tuple[str, int]:
+    """The unit in which a span reads best, and its length in seconds."""
+    units = (("day", 86400), ("hour", 3600), ("minute", 60))
+    return next((unit for unit in units if span_s >= 2 * unit[1]), ("second", 1))
