@@ -41,10 +41,10 @@ def import_obd(file: Path, folder: Path) -> tuple[int, int]:
 
 def _scan(file: Path) -> pl.LazyFrame:
     """The needed columns as text, and each row's line number."""
-    with file.open(encoding="utf-8-sig", errors="replace", newline="\n") as text:
+    with file.open(encoding="utf-8-sig", errors="replace", newline="") as text:
         head = list(islice(iter(lambda: text.readline(1 << 16), ""), _HEADER_WITHIN_LINES))
     for number, line in enumerate(head):
-        for separator in _SEPARATORS if "\r" not in line.rstrip() else "":
+        for separator in _SEPARATORS:
             names = [
                 re.sub(r"[\s-]+", "_", name.strip().lower())
                 for name in next(csv.reader([line], delimiter=separator), [])
@@ -56,7 +56,12 @@ def _scan(file: Path) -> pl.LazyFrame:
                         f"{file}: the header on line {number + 1} names a column twice. Remove one."
                     )
                 rows = pl.scan_csv(
-                    file, separator=separator, skip_lines=number, infer_schema=False, glob=False
+                    file,
+                    separator=separator,
+                    eol_char=line[-1] if line.endswith("\r") else "\n",
+                    skip_lines=number,
+                    infer_schema=False,
+                    glob=False,
                 )
                 columns = [
                     pl.nth(names.index(name)).str.strip_chars().replace("", None).alias(name)
@@ -104,7 +109,7 @@ def _convert(file: Path, rows: pl.LazyFrame, folder: Path) -> tuple[int, int]:
     # The rows have no ids. A prefix keeps different logs apart on one topic.
     prefix = hashlib.sha256(str(log.head(100).select("timestamp", arm).rows()).encode()).hexdigest()[:8]
     log = log.with_columns(impression_id=pl.format(prefix + "-{}", pl.int_range(pl.len())))
-    features = [name for name in log.columns if name.startswith("user_feature_")]
+    features = sorted(name for name in log.columns if name.startswith("user_feature_"))
     log.select(
         "impression_id",
         "timestamp",
