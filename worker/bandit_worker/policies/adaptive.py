@@ -9,7 +9,7 @@ from bandit_worker.policies.contest import Contest
 
 __all__ = ["fit", "shares"]
 
-_OPTIMISM = 0.3
+_OPTIMISM = 0.2
 _NARROWING = 0.45
 
 
@@ -17,7 +17,7 @@ def shares(contest: Contest) -> Floats:
     assert contest.fit.prospects
     means, deviations, payoffs = (each[contest.arms] for each in contest.fit.prospects)
     # Doubt is worth more when little traffic would settle it and much would gain (after Lai, 1987).
-    centres = means + _OPTIMISM * np.sqrt(np.log1p(payoffs)) * deviations
+    centres = means + _OPTIMISM * np.log1p(payoffs) * deviations
     return _chances_above_bar(centres - centres.max(), _NARROWING * deviations)
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, fields
-from typing import NamedTuple, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 
@@ -78,7 +78,7 @@ def plan_scenario(name: str, settings: ExperimentConfig, flags: Traffic) -> Plan
 
 def plan_own_world(settings: ExperimentConfig, publish_interval_s: float, flags: Traffic) -> Plan:
     means, source = _means(flags.rates, settings)
-    table = settings.model_dump() | {"arms": list(means), "disabled": []}
+    table: dict[str, Any] = settings.model_dump() | {"arms": list(means), "disabled": []}
     for key in ("pinned", "priors"):
         table[key] = {arm: each for arm, each in table[key].items() if arm not in settings.disabled}
     settings = Config.from_table({"experiments": {EXPERIMENT: table}}, "--rates").experiments[EXPERIMENT]

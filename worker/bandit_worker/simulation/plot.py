@@ -22,7 +22,7 @@ _LONGEST_LABEL = 24
 @rc_context({"text.parse_math": False})
 def save_plot(trials: Mapping[str, Sequence[Trial]], path: Path) -> None:
     figure = Figure(figsize=(max(3.4 * len(trials), 6) + 2, 7.2), layout="constrained")
-    top, bottom = figure.subfigures(2, 1)
+    top, bottom = figure.subfigures(2, 1, squeeze=False)[:, 0]
     regret, traffic = top.subplots(1, 2), bottom.subplots(1, len(trials), sharey=True, squeeze=False)[0]
     runs = next(iter(trials.values()))
     unit, unit_s = time_unit(runs[0].world.times_s[-1])

@@ -35,6 +35,7 @@ class Visitors:
     def __init__(self, world: World, rng: np.random.Generator) -> None:
         self._world, self._rng = world, rng
         self._delays = (world.delays_s * SECOND).astype(np.int64)
+        self._delay_chances = np.full(len(self._delays), 1 / len(self._delays))
         self._next_id, self._clicks_to_come = 0, np.empty(0, CLICK_GROUP)
 
     def visit(self, step: int, weights: Floats) -> Batch:
@@ -54,7 +55,7 @@ class Visitors:
         counts = self._rng.multinomial(shown[arms], chances)
         first_ids = self._next_id + np.cumsum(counts).reshape(counts.shape) - counts
         row, outcome = np.nonzero(counts * (rewards != 0))
-        by_delay = self._rng.multinomial(counts[row, outcome], [1 / len(self._delays)] * len(self._delays))
+        by_delay = self._rng.multinomial(counts[row, outcome], self._delay_chances)
         first_ids = first_ids[row, outcome][:, None] + by_delay.cumsum(axis=1) - by_delay
         kind, delay = np.nonzero(by_delay)
         groups = np.empty(len(kind), CLICK_GROUP)

@@ -43,7 +43,7 @@ class World:
     @cached_property
     def gaps(self) -> Floats:
         """[step, arm] What an impression loses against the best arm, or 0 while the arm does not exist."""
-        return np.nan_to_num(np.nanmax(self.means, axis=1, keepdims=True) - self.means)
+        return np.asarray(np.nan_to_num(np.nanmax(self.means, axis=1, keepdims=True) - self.means))
 
 
 def time_unit(span_s: float) -> tuple[str, int]:

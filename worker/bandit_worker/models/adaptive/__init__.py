@@ -37,7 +37,9 @@ def _matching(seen: Observations, data: Counts, means: Floats, variances: Floats
     if seen.settings.reward == "poisson":
         return Gamma(means**2 / variances, means / variances)
     if seen.settings.reward == "gaussian":
-        return Student(data.origin + means, np.sqrt(variances), np.full(len(means), 4 + seen.clicks))
+        return Student(
+            data.origin + means, np.sqrt(variances), np.full(len(means), 4 + seen.of_served_arms().clicks)
+        )
     # Counts know no ceiling, so a rate may come out too near 1, or above it.
     means = np.minimum(means, 1 - np.sqrt(variances).clip(1e-15, 0.5))
     worth = np.maximum(means * (1 - means) / variances - 1, 1)

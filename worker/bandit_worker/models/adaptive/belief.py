@@ -4,27 +4,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Floats
+from bandit_worker.columns.kernel import Bools, Floats
 from bandit_worker.models.adaptive.counts import Counts
-from bandit_worker.models.adaptive.prior import rough_levels, shared_prior
-from bandit_worker.models.adaptive.tracking import Dynamics, Paths, Starts, follow
+from bandit_worker.models.adaptive.prior import Priors, learn_priors
+from bandit_worker.models.adaptive.tracking import Dynamics, Evidence, Paths, Starts, follow
 from bandit_worker.models.observations import Observations
 
-# Each with its weight before any data.
+# Each with its weight before any data. The level has a fine grid, since what it fails to explain is
+# blamed on the arms, and that costs exploration.
 _ACCOUNTS = {
     Dynamics(): 1.0,
-    Dynamics(arm_jumps=0.2): 0.3,
-    Dynamics(arm_jumps=2): 0.02,
-    Dynamics(level_drift=0.02, level_jumps=1): 0.2,
-    Dynamics(level_drift=0.4, level_jumps=3): 0.1,
-    Dynamics(level_drift=0.2, arm_jumps=0.3): 0.05,
-    Dynamics(level_drift=0.02, arm_drift=0.02): 0.05,
-    Dynamics(level_drift=0.1, arm_drift=0.15): 0.03,
-    Dynamics(level_drift=1, level_jumps=3, arm_drift=0.5, arm_jumps=2): 0.003,
+    Dynamics(level_drift=0.002, level_jumps=0.5): 0.15,
+    Dynamics(level_drift=0.015, level_jumps=0.5): 0.15,
+    Dynamics(level_drift=0.07, level_jumps=0.5): 0.15,
+    Dynamics(level_drift=0.25, level_jumps=0.5): 0.1,
+    Dynamics(level_drift=1.0, level_jumps=3.0): 0.1,
+    Dynamics(arm_jumps=0.15): 0.02,
+    Dynamics(arm_jumps=1.0): 0.005,
+    Dynamics(level_drift=0.25, level_jumps=0.5, arm_jumps=0.15): 0.002,
+    Dynamics(level_drift=0.015, arm_drift=0.02): 0.02,
+    Dynamics(level_drift=0.07, arm_drift=0.15): 0.01,
+    Dynamics(level_drift=1.0, level_jumps=3.0, arm_drift=0.5, arm_jumps=1.0): 0.0002,
 }
-_OUTLIERS = 0.03
-_JUMP_SPREAD, _LEVEL_JUMP_SPREAD = 0.4, 0.6
-_DELAY_ERROR = 0.1
+_LOG_WEIGHTS = np.log(list(_ACCOUNTS.values()))
+_DELAY_CURVE_ERROR = 0.1
 
 
 class Belief(NamedTuple):
@@ -39,72 +42,54 @@ class Belief(NamedTuple):
 
 
 def believe(seen: Observations, data: Counts) -> Belief:
-    counts, exposure = data.counts[:, seen.served], data.exposure[:, seen.served]
-    levels, has_prior = rough_levels(counts, exposure, data.mean), seen.prior_impressions > 0
-    given_means, given_exposure = seen.prior_means - data.origin, seen.prior_impressions / data.dispersion
-    given_counts = given_means * given_exposure
-    totals = counts.sum(axis=0).clip(0) + given_counts[seen.served]
-    prior = shared_prior(totals, levels @ exposure + given_exposure[seen.served], data.mean, data.unit)
-    variance = prior.variance * (1 + 1 / len(totals))
-
-    def starts_at(mean: float) -> Starts:
-        return Starts(
-            shapes=np.where(has_prior, given_counts, 1 / variance),
-            means=np.where(has_prior, given_means, mean),
-            outliers=_OUTLIERS * ~has_prior,
-            jump_shape=1 / (variance + (_JUMP_SPREAD * data.unit) ** 2),
-            jump_mean=mean,
-            level_jump_shape=1 / (_LEVEL_JUMP_SPREAD * data.unit) ** 2,
-        )
-
-    still, moving = starts_at(prior.mean), starts_at(prior.mean * float(levels[0]))
-    errors = (_DELAY_ERROR * (1 - data.arrived)) ** 2 / np.maximum(data.arrived, 0.01) + 1e-14
-    scale = data.unit**2
+    errors = (_DELAY_CURVE_ERROR * (1 - data.arrived)) ** 2 / np.maximum(data.arrived, 0.01) + 1e-14
+    evidence, priors = (
+        Evidence(data.counts, data.exposure, data.steps, errors, seen.served),
+        learn_priors(seen, data),
+    )
     accounts = [
-        (
-            moving if level_drift else still,
-            Dynamics(level_drift * scale, float(level_jumps), arm_drift * scale, float(arm_jumps)),
-        )
-        for level_drift, level_jumps, arm_drift, arm_jumps in _ACCOUNTS
+        (priors.moving if each.level_drift else priors.still, each.in_units_of(data.unit))
+        for each in _ACCOUNTS
     ]
-    paths = [follow(data.counts, data.exposure, data.steps, errors, seen.served, *each) for each in accounts]
-    scores = np.array([each.log_evidence for each in paths]) + np.log(list(_ACCOUNTS.values()))
+    paths = [follow(evidence, *account) for account in accounts]
+    scores = _LOG_WEIGHTS + [each.log_evidence for each in paths]
     chances = np.exp(scores - scores.max())
-    chances /= chances.sum()
+    likeliest = int(chances.argmax())
+    return Belief(
+        *_average(paths, chances / chances.sum(), priors, seen.served),
+        past_means=_hindsight(evidence, paths[likeliest], *accounts[likeliest]),
+    )
 
+
+def _average(
+    paths: list[Paths], chances: Floats, priors: Priors, served: Bools
+) -> tuple[Floats, Floats, Floats]:
+    """The means now, with their own and their shared variances."""
     rates, variances = np.array([(each.means[-1], each.variances[-1]) for each in paths]).transpose(1, 0, 2)
     level, level_variance = rates[:, -1:], variances[:, -1:]
-    means = rates[:, :-1] * level
-    mean = chances @ means
+    by_account = rates[:, :-1] * level
+    means, own = chances @ by_account, chances @ (variances[:, :-1] * level**2)
     # Where accounts differ by a common factor, they still agree on how the arms compare.
-    own = chances @ (variances[:, :-1] * level**2)
-    precisions = seen.served / own
-    factors = ((means * mean) @ precisions / (mean**2 @ precisions))[:, None]
-    own += chances @ (means - factors * mean) ** 2
-    shared = chances @ (level_variance / level**2 + (factors - 1) ** 2) * mean**2
+    factors = (by_account @ (served * means / own) / (served @ (means**2 / own)))[:, None]
+    own += chances @ (by_account - factors * means) ** 2
+    shared = chances @ (level_variance / level**2 + (factors - 1) ** 2)
     # An arm with little data also inherits the doubt about the mean of all arms.
-    borrowed = np.minimum(own / (variance * mean**2), 1) * ~has_prior
-    shared += (borrowed * mean) ** 2 / (totals.sum() + 0.5)
-    likeliest = int(chances.argmax())
-    return Belief(mean, own, shared, _hindsight(seen, data, errors, paths[likeliest], *accounts[likeliest]))
+    borrowed = np.minimum(own / means**2 * priors.still.shapes, 1)
+    return means, own, (shared + borrowed**2 * priors.doubts) * means**2
 
 
-def _hindsight(
-    seen: Observations, data: Counts, errors: Floats, forward: Paths, starts: Starts, dynamics: Dynamics
-) -> Floats:
+def _hindsight(evidence: Evidence, forward: Paths, starts: Starts, dynamics: Dynamics) -> Floats:
     """Each period's means, from the periods on both sides of it."""
     levels = forward.means[:-1, -1:]
     if not dynamics.arm_drift and not dynamics.arm_jumps:
-        return levels * forward.means[-1, :-1]
+        return np.asarray(levels * forward.means[-1, :-1])
+    series = (evidence.counts, evidence.exposure * levels, evidence.steps, evidence.exposure_errors)
+    counts, exposure, steps, errors = (each[::-1].copy() for each in series)
     backward = follow(
-        data.counts[::-1].copy(),
-        (data.exposure * levels)[::-1].copy(),
-        data.steps[::-1].copy(),
-        errors[::-1].copy(),
-        seen.served,
+        Evidence(counts, exposure, steps, errors, evidence.voters),
         starts,
         dynamics._replace(level_drift=0.0, level_jumps=0.0),
     )
     earlier, later = forward.means[:-1, :-1], backward.means[-2::-1, :-1]
     earlier_doubt, later_doubt = forward.variances[:-1, :-1], backward.variances[-2::-1, :-1]
-    return levels * (earlier + (later - earlier) * earlier_doubt / (earlier_doubt + later_doubt))
+    return np.asarray(levels * (earlier + (later - earlier) * earlier_doubt / (earlier_doubt + later_doubt)))

@@ -75,8 +75,8 @@ def _pooled(seen: Observations) -> Spread:
     if seen.settings.reward == "poisson":
         mean = 1 / (1 / spread(served).mean + exposure)
         return Spread(mean, mean, max(1 / mean, 1))
-    exposure += served.prior_impressions.sum()
-    reward += served.prior_impressions @ served.prior_means
+    exposure += float(served.prior_impressions.sum())
+    reward += float(served.prior_impressions @ served.prior_means)
     mean = (reward + 0.5) / (max(exposure, reward) + 1)
     return Spread(mean, max(mean * (1 - mean), 1e-16 * mean), 1 / mean)
 

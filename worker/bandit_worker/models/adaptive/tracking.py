@@ -5,11 +5,11 @@ a mixture of Gamma beliefs, one for each period in which it may last have jumped
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Floats, Ints, kernel
+from bandit_worker.columns.kernel import Bools, Floats, Ints, inlined, kernel
 
 _WEIGHT, _SHAPE, _MEAN, _LOG_MEAN, _FIT = range(5)
 _NEGLIGIBLE = 1e-7
@@ -23,6 +23,21 @@ class Dynamics(NamedTuple):
     level_jumps: float = 0.0
     arm_drift: float = 0.0
     arm_jumps: float = 0.0
+
+    def in_units_of(self, unit: float) -> Self:
+        return self._replace(level_drift=self.level_drift * unit**2, arm_drift=self.arm_drift * unit**2)
+
+
+class Evidence(NamedTuple):
+    counts: Floats
+    exposure: Floats
+    """[period, arm]"""
+    steps: Floats
+    """[period + 1] The share of all traffic that leads up to each period, and then to now."""
+    exposure_errors: Floats
+    """[period] The variance of a factor by which all its exposures are wrong."""
+    voters: Bools
+    """[arm] Whether it moves the level and counts towards the log evidence."""
 
 
 class Starts(NamedTuple):
@@ -46,46 +61,27 @@ class Paths(NamedTuple):
     log_evidence: float
 
 
-def follow(
-    counts: Floats,
-    exposure: Floats,
-    steps: Floats,
-    exposure_errors: Floats,
-    voters: Bools,
-    starts: Starts,
-    dynamics: Dynamics,
-) -> Paths:
-    """Only the `voters` among the arms move the level and count as evidence."""
-    periods, arms = counts.shape
+def follow(evidence: Evidence, starts: Starts, dynamics: Dynamics) -> Paths:
+    periods, arms = evidence.counts.shape
     tracks, sizes = np.empty((arms + 1, periods + 3, _FIT + 1)), np.zeros(arms + 1, np.int64)
     paths = np.empty((2, periods + 1, arms + 1))
-    evidence = _follow(
-        counts, exposure, steps, exposure_errors, voters, starts, dynamics, tracks, sizes, paths
-    )
-    return Paths(paths[0], paths[1], evidence)
+    log_evidence = _follow(evidence, starts, dynamics, tracks, sizes, paths)
+    return Paths(paths[0], paths[1], log_evidence)
 
 
 @kernel
 def _follow(
-    counts: Floats,
-    exposure: Floats,
-    steps: Floats,
-    exposure_errors: Floats,
-    voters: Bools,
-    starts: Starts,
-    dynamics: Dynamics,
-    tracks: Floats,
-    sizes: Ints,
-    paths: Floats,
+    evidence: Evidence, starts: Starts, dynamics: Dynamics, tracks: Floats, sizes: Ints, paths: Floats
 ) -> float:
-    periods, arms = counts.shape
+    counts, exposure, steps, exposure_errors, voters = evidence
+    periods, arms = len(counts), len(voters)
     for arm in range(arms):
         sizes[arm] = _branch(tracks[arm], sizes[arm], 1.0, starts.shapes[arm], starts.means[arm])
         sizes[arm] = _branch(
             tracks[arm], sizes[arm], starts.outliers[arm], starts.jump_shape, starts.jump_mean
         )
     sizes[arms] = _branch(tracks[arms], sizes[arms], 1.0, 1e15, 1.0)
-    evidence, level = 0.0, 1.0
+    log_evidence, level = 0.0, 1.0
 
     for period in range(periods + 1):
         step, means, variances = steps[period], paths[0, period], paths[1, period]
@@ -95,11 +91,11 @@ def _follow(
             sizes[arm] = _branch(tracks[arm], sizes[arm], jump, starts.jump_shape, starts.jump_mean)
             means[arm], variances[arm] = _moments(tracks[arm], sizes[arm])
         _drift(tracks[arms], sizes[arms], dynamics.level_drift * step)
-        jump = -math.expm1(-dynamics.level_jumps * step)
-        sizes[arms] = _branch(tracks[arms], sizes[arms], jump, starts.level_jump_shape, level)
         if period == periods:
             means[arms], variances[arms] = _moments(tracks[arms], sizes[arms])
             break
+        jump = -math.expm1(-dynamics.level_jumps * step)
+        sizes[arms] = _branch(tracks[arms], sizes[arms], jump, starts.level_jump_shape, level)
 
         # An arm tells of the level only as far as its own rate is known.
         seen = due = 0.0
@@ -114,8 +110,8 @@ def _follow(
         means[arms] = level
         # An error in the delay curve scales this period alone. The evidence pays for fitting both.
         slip = (1 + error * seen) / (1 + error * due * level)
-        evidence += gain - trust * (seen * math.log(level) - due * level)
-        evidence -= (slip - 1 - math.log(slip)) / error
+        log_evidence += gain - trust * (seen * math.log(level) - due * level)
+        log_evidence -= (slip - 1 - math.log(slip)) / error
 
         factor = level * slip
         log_factor = math.log(factor)
@@ -123,15 +119,15 @@ def _follow(
             if exposure[period, arm] > 0:
                 count = counts[period, arm]
                 gain, sizes[arm] = _learn(tracks[arm], sizes[arm], count, exposure[period, arm] * factor)
-                evidence += voters[arm] * (gain + count * log_factor)
+                log_evidence += voters[arm] * (gain + count * log_factor)
                 means[arm], variances[arm] = _moments(tracks[arm], sizes[arm])
-    return evidence
+    return log_evidence
 
 
-@kernel
+@inlined
 def _branch(track: Floats, size: int, chance: float, shape: float, mean: float) -> int:
     """Add the hypothesis of a fresh start, and return the new size."""
-    if chance <= 0:
+    if chance < _NEGLIGIBLE**2:
         return size
     for index in range(size):
         track[index, _WEIGHT] *= 1 - chance
@@ -143,14 +139,14 @@ def _branch(track: Floats, size: int, chance: float, shape: float, mean: float) 
     return size + 1
 
 
-@kernel
+@inlined
 def _drift(track: Floats, size: int, variance: float) -> None:
     if variance > 0:
         for index in range(size):
             track[index, _SHAPE] /= 1 + variance * track[index, _SHAPE]
 
 
-@kernel
+@inlined
 def _moments(track: Floats, size: int) -> tuple[float, float]:
     mean = variance = 0.0
     for index in range(size):
@@ -167,9 +163,11 @@ def _learn(track: Floats, size: int, count: float, exposure: float) -> tuple[flo
     best = -math.inf
     for index in range(size):
         shape, mean, log_mean = track[index, _SHAPE], track[index, _MEAN], track[index, _LOG_MEAN]
-        new_shape = max(shape + count, _LEAST_SHAPE)
+        gained = max(count, min(_LEAST_SHAPE - shape, 0.0))  # only an amount can be negative
+        new_shape = shape + gained
         new_mean = new_shape / (shape / mean + exposure)
-        growth = math.log1p((new_shape - shape - exposure * mean) / (shape + exposure * mean))
+        change = (gained - exposure * mean) / (shape + exposure * mean)
+        growth = math.log1p(change) if change > -0.5 else math.log(new_mean / mean)
         # The negative binomial, by Stirling's formula.
         track[index, _FIT] = new_shape * growth + count * (log_mean - 1)
         track[index, _WEIGHT] *= math.sqrt(shape / new_shape)

@@ -1,0 +1,129 @@
+"""More kinds of traffic than the built-in scenarios.
+
+The settings of `adaptive` were chosen on the built-in ones and on TUNING. HELD_BACK played no part in that.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.random import Generator
+
+from bandit_worker.simulation.scenarios import by_name, constant, progress, with_newcomer
+from bandit_worker.simulation.world import World
+
+STEPS = 240
+
+
+def _world(rng: Generator, rate: float, spread: float, arms: int, visitors: float, hours: float) -> World:
+    """Log-normal rates around `rate`. `visitors` is the total."""
+    means = np.minimum(rate * rng.lognormal(0, spread, arms), 0.95)
+    return constant(rng, means, visitors / STEPS, STEPS, hours * 3600 / STEPS)
+
+
+def _during(rng: Generator, world: World, length: float) -> np.ndarray:
+    start = rng.uniform(0.1, 0.5)
+    return (progress(world) >= start) & (progress(world) < start + length)
+
+
+def _cycle(rng: Generator, world: World, swing: float) -> np.ndarray:
+    return 1 + swing * np.sin(2 * np.pi * (world.times_s[:-1, None] / 86400 + rng.random()))
+
+
+def sale(rng: Generator) -> World:
+    """All rates are 2.5 times as high for a fifth of the day."""
+    world = _world(rng, 0.02, 0.3, 8, 1e6, 24)
+    return replace(world, means=world.means * np.where(_during(rng, world, 0.2), 2.5, 1))
+
+
+def close_pair(rng: Generator) -> World:
+    """Two arms at 5% and 5.5%."""
+    return constant(rng, rng.permutation([0.05, 0.055]), 2000, STEPS, 600)
+
+
+def trickle(rng: Generator) -> World:
+    """Four arms near 10%, and 10 visitors an hour for a month."""
+    return _world(rng, 0.1, 0.4, 4, 7200, 720)
+
+
+def needle(rng: Generator) -> World:
+    """One arm at 3% among 29 at 2%."""
+    return constant(rng, rng.permutation([0.03] + [0.02] * 29), 4000, STEPS, 360)
+
+
+def wander(rng: Generator) -> World:
+    """Six arms on independent random walks."""
+    world = _world(rng, 0.05, 0.2, 6, 1e6, 48)
+    return replace(world, means=world.means * np.exp(rng.normal(0, 0.025, world.means.shape).cumsum(axis=0)))
+
+
+def week(rng: Generator) -> World:
+    """Seven daily cycles of rates and traffic. Midway, the best of five arms loses 40%."""
+    world = _world(rng, 0.04, 0.25, 5, 1e6, 168)
+    means = world.means * _cycle(rng, world, 0.4)
+    means[STEPS // 2 :, means[0].argmax()] *= 0.6
+    return replace(world, means=means, visitors=(world.visitors * _cycle(rng, world, 0.7)[:, 0]).astype(int))
+
+
+def far_apart(rng: Generator) -> World:
+    """Twenty arms whose rates differ by orders of magnitude."""
+    return _world(rng, 0.01, 1.0, 20, 1e5, 6)
+
+
+def slump(rng: Generator) -> World:
+    """All rates fall to a third, for good."""
+    world = _world(rng, 0.08, 0.2, 12, 5e5, 12)
+    return replace(world, means=world.means * np.where(_during(rng, world, 1), 1 / 3, 1))
+
+
+def very_rare(rng: Generator) -> World:
+    """Six arms near 0.05%."""
+    return _world(rng, 0.0005, 0.4, 6, 1.5e6, 72)
+
+
+def crowd(rng: Generator) -> World:
+    """Two hundred arms near 2%."""
+    return _world(rng, 0.02, 0.35, 200, 6e5, 12)
+
+
+def late_winner(rng: Generator) -> World:
+    """Under a daily cycle, an arm that beats the other four by 15% is added midway."""
+    world = _world(rng, 0.06, 0.2, 4, 6e5, 48)
+    world = with_newcomer(world, STEPS // 2, 1.15 * world.means.max())
+    return replace(world, means=world.means * _cycle(rng, world, 0.3))
+
+
+def broken_page(rng: Generator) -> World:
+    """The best of five arms earns a tenth as much for a while, and then recovers."""
+    world = _world(rng, 0.15, 0.2, 5, 2e5, 24)
+    world.means[_during(rng, world, 0.15)[:, 0], world.means[0].argmax()] *= 0.1
+    return world
+
+
+def crossing(rng: Generator) -> World:
+    """One arm falls from 6% to 3% while another does the opposite, beside two at 4%."""
+    world = constant(rng, np.array([0.06, 0.03, 0.04, 0.04]), 3000, STEPS, 900)
+    return replace(world, means=world.means + progress(world) * [-0.03, 0.03, 0, 0])
+
+
+def reshuffle(rng: Generator) -> World:
+    """Eight arms trade rates at random, three times."""
+    world = _world(rng, 0.04, 0.35, 8, 8e5, 96)
+    for step in np.sort(rng.integers(20, STEPS - 20, 3)):
+        world.means[step:] = rng.permutation(world.means[0])
+    return world
+
+
+def short_burst(rng: Generator) -> World:
+    """Five arms near 30% for two minutes, with clicks that take two seconds."""
+    return replace(_world(rng, 0.3, 0.2, 5, 12000, 1 / 30), window_s=20, median_delay_s=2, delay_spread=1.0)
+
+
+def slow_orders(rng: Generator) -> World:
+    """Six arms near 1.5% for ten days. An order takes about six hours, and may take two days."""
+    return replace(_world(rng, 0.015, 0.25, 6, 5e5, 240), window_s=2 * 86400, median_delay_s=6 * 3600)
+
+
+TUNING = by_name(sale, close_pair, trickle, needle, wander, week, far_apart)
+HELD_BACK = by_name(
+    slump, very_rare, crowd, late_winner, broken_page, crossing, reshuffle, short_burst, slow_orders
+)

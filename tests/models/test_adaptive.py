@@ -1,0 +1,213 @@
+"""The adaptive model, on histories that are written as [epoch, arm] matrices."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.models.adaptive.tracking import Dynamics, Evidence, Starts, follow
+from bandit_worker.models.observations import Observations
+from bandit_worker.policies import adaptive
+from bandit_worker.policies.contest import Contest
+from tests.support.events import batch, by_arm, engine_with, pass_time
+
+KINDS = ("bernoulli", "poisson", "gaussian")
+
+
+def history(shown, reward, kind="bernoulli", squares=None, **changes):
+    shown, reward = np.array(shown, float), np.array(reward, float)
+    epochs, arms = shown.shape
+    seen = Observations(
+        settings=ExperimentConfig(reward=kind),
+        arms=[str(arm) for arm in range(arms)],
+        served=np.ones(arms, bool),
+        ages=np.arange(float(epochs))[::-1],
+        impressions=shown,
+        exposure=shown,
+        reward=reward,
+        squares=np.abs(reward) if squares is None else np.array(squares, float),
+        clicks=float(np.abs(reward).sum() if squares is None else shown.sum()),
+        prior_means=np.zeros(arms),
+        prior_impressions=np.zeros(arms),
+    )
+    return replace(seen, **changes)
+
+
+def clicked(rates, shown, seed=0):
+    shown = np.broadcast_to(shown, rates.shape)
+    return history(shown, np.random.default_rng(seed).binomial(shown, rates))
+
+
+def outcome(seen):
+    """[quantity, served arm] Weights, means, and the ends of the intervals."""
+    fit, served = adaptive.fit(seen), np.flatnonzero(seen.served)
+    contest, posterior = Contest(seen, fit, served), fit.posterior.take(served)
+    assert np.isfinite(fit.past_means).all()
+    assert np.isfinite(fit.posterior.parameters).all()
+    assert contest.race.p_best.sum() == pytest.approx(1)
+    return np.array(
+        [adaptive.shares(contest), posterior.mean(), posterior.quantile(0.025), posterior.quantile(0.975)]
+    )
+
+
+def test_a_track_that_never_changes_is_the_textbook_gamma_posterior():
+    counts, exposure = np.array([[30.0], [50.0]]), np.array([[1000.0], [1500.0]])
+
+    def run(shape, mean):
+        starts = Starts(np.array([shape]), np.array([mean]), np.zeros(1), 1.0, 1.0, 1.0)
+        return follow(
+            Evidence(counts, exposure, np.full(3, 0.3), np.full(2, 1e-14), np.ones(1, bool)),
+            starts,
+            Dynamics(),
+        )
+
+    paths = run(20.0, 0.04)
+    assert (paths.means[-1, 0], paths.variances[-1, 0]) == pytest.approx((100 / 3000, 100 / 3000**2))
+    odds = stats.nbinom.logpmf(80, 20, 500 / 3000) - stats.nbinom.logpmf(80, 30, 2000 / 4500)
+    assert paths.log_evidence - run(30.0, 0.015).log_evidence == pytest.approx(odds, abs=0.01)
+
+
+@pytest.mark.parametrize(("policy", "leader"), [("adaptive", "B"), ("thompson", "A")])
+def test_the_winner_of_both_days_leads_though_the_pooled_rates_say_otherwise(policy, leader):
+    engine = engine_with(policy=policy)
+    engine.process(*batch({"A": (1000, 10_000), "B": (1100, 10_000)}, span=86_400))
+    engine.process(*batch({"A": (20, 1000), "B": (570, 19_000)}, at=86_400, span=86_400))
+    pass_time(engine, 2 * 86_400 + 7200)
+    assert engine.policy("x").verdict.leader == leader
+    assert min(by_arm(engine)[leader], by_arm(engine, "p_best")[leader]) > 0.85
+
+
+def test_an_arm_that_was_shown_mostly_during_a_sale_gains_nothing_by_it():
+    rates, shown = np.tile([0.02, 0.024], (30, 1)), np.tile([2000, 20_000], (30, 1))
+    rates[10:15] *= 3
+    shown[10:15] = 20_000, 2000
+    weights, means, *_ = outcome(clicked(rates, shown))
+    assert weights[1] > 0.95
+    assert means == pytest.approx([0.02, 0.024], rel=0.06)
+
+
+def test_a_leader_that_breaks_loses_its_traffic_at_once():
+    rates = np.tile([0.05, 0.04, 0.03], (40, 1))
+    rates[-1, 0] = 0.01
+    weights, means, *_ = outcome(clicked(rates, [10_000, 500, 500]))
+    assert weights[0] < 0.01
+    assert means[0] < 0.015
+
+
+def test_a_new_arm_is_expected_to_be_like_the_others():
+    shown = np.tile([5000] * 9 + [0], (10, 1))
+    _, means, low, high = outcome(clicked(np.tile(np.linspace(0.02, 0.04, 10), (10, 1)), shown))
+    assert 0.01 < low[-1] < 0.02 < means[-1] < 0.04 < high[-1] < 0.06
+
+
+def test_pending_impressions_move_traffic_to_the_other_arm():
+    seen = history([[1000, 1000]], [[30, 30]])
+    weights, means, *_ = outcome(replace(seen, impressions=np.array([[9000.0, 1000.0]])))
+    assert weights[1] > 0.6
+    assert means[0] == pytest.approx(means[1])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_priors_give_a_warm_start(kind):
+    priors = {"prior_means": np.array([0.05, 0.2]), "prior_impressions": np.full(2, 2000.0)}
+    weights, means, *_ = outcome(history(np.zeros((0, 2)), np.zeros((0, 2)), kind, **priors))
+    assert means == pytest.approx([0.05, 0.2])
+    assert weights[1] > 0.99
+    _, means, *_ = outcome(history([[20, 20]], [[3, 2]], kind, **priors))
+    assert means == pytest.approx([103 / 2020, 402 / 2020], rel=0.02)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_unserved_junk_changes_nothing(kind):
+    seen = clicked(np.tile([0.03, 0.035, 0.04], (5, 1)), 300)
+    junk = np.zeros((5, 9997))
+    junk[-1] = 1
+    crowded = history(
+        np.hstack([seen.impressions, junk]),
+        np.hstack([seen.reward, junk]),
+        kind,
+        served=np.arange(10_000) < 3,
+    )
+    assert outcome(crowded) == pytest.approx(outcome(history(seen.impressions, seen.reward, kind)))
+
+
+def test_the_order_of_the_arms_does_not_matter():
+    rng = np.random.default_rng(1)
+    seen, order = (
+        clicked(rng.uniform(0.03, 0.04, (20, 12)), rng.integers(0, 900, (20, 12))),
+        rng.permutation(12),
+    )
+    shuffled = history(seen.impressions[:, order], seen.reward[:, order])
+    assert outcome(shuffled) == pytest.approx(outcome(seen)[:, order], rel=1e-8, abs=1e-12)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_odd_histories_give_finite_answers(kind):
+    rng = np.random.default_rng(2)
+    for _ in range(300):
+        shape = rng.integers(0, 7), rng.integers(1, 5)
+        shown = np.floor(10 ** rng.uniform(-1, rng.choice([1, 4, 12]), shape))
+        clicks = np.round(shown * rng.choice([0, 1e-4, 0.3, 1], shape if rng.random() < 0.5 else 1))
+        size = 1.0 if kind == "bernoulli" else 10.0 ** rng.choice([-20, 0, 28])
+        sizes = size * (rng.choice([-1, 1], shape) if kind == "gaussian" and rng.random() < 0.5 else 1)
+        arrived, memory = rng.choice([0, 1e-3, 1, 1], (shape[0], 1)), rng.choice([1, 1, 1, 1e-9, 1e-310])
+        seen = history(shown * memory, clicks * sizes * memory, kind, clicks * sizes**2 * memory)
+        served = np.append(True, rng.random(shape[1] - 1) < 0.8)
+        seen = replace(seen, exposure=seen.impressions * arrived, clicks=clicks.sum() * memory, served=served)
+        if rng.random() < 0.3:
+            means, worth = rng.uniform(0.01, 0.99, shape[1]) * size, rng.choice([0, 1, 1e15], shape[1])
+            seen = replace(seen, prior_means=means, prior_impressions=worth)
+        weights, _, low, high = found = outcome(seen)
+        assert np.isfinite(found).all()
+        assert (weights >= 0).all()
+        assert weights.sum() == pytest.approx(1)
+        assert (low <= high).all()
+
+
+REWARDS = {
+    "rare clicks": ("bernoulli", lambda rng, x: rng.binomial(1, 0.02 * x), lambda x: 0.02 * x),
+    "near-certain clicks": ("bernoulli", lambda rng, x: rng.binomial(1, 1 - 0.1 * x), lambda x: 1 - 0.1 * x),
+    "counts in lumps": ("poisson", lambda rng, x: 100 * rng.poisson(0.3 * x), lambda x: 30 * x),
+    "revenue": (
+        "gaussian",
+        lambda rng, x: rng.binomial(1, 0.1 * x) * rng.exponential(50, x.shape),
+        lambda x: 5 * x,
+    ),
+    "costs": ("gaussian", lambda rng, x: rng.normal(-4e6 + 1e4 * x, 1e5), lambda x: -4e6 + 1e4 * x),
+    "around zero": ("gaussian", lambda rng, x: rng.normal(x - 1, 3), lambda x: x - 1),
+    "far from zero": ("gaussian", lambda rng, x: rng.normal(1e5 + x, 1), lambda x: 1e5 + x),
+}
+
+
+@pytest.mark.parametrize("name", REWARDS)
+def test_intervals_hold_the_truth(name):
+    (kind, draw, truth), rng, held = REWARDS[name], np.random.default_rng(3), []
+    for _ in range(100):
+        qualities = rng.gamma(12, 1 / 12, 8)
+        rewards = draw(rng, np.tile(qualities, (10, 100, 1))).astype(float)
+        seen = history(np.full((10, 8), 100), rewards.sum(axis=1), kind, (rewards**2).sum(axis=1))
+        _, _, low, high = outcome(replace(seen, clicks=np.count_nonzero(rewards)))
+        held += list((low < truth(qualities)) & (truth(qualities) < high))
+    assert 0.925 < np.mean(held) < 0.995
+
+
+TIME = np.linspace(0, 1, 60)[:, None]
+CHANGES = {
+    "none": np.ones((60, 3)),
+    "a cycle": np.ones(3) * (1 + 0.5 * np.sin(7 * TIME)),
+    "fatigue": 0.5 ** (TIME * [0.2, 1, 2]),
+    "a jump": np.where(TIME > 0.4, [1, 1, 0.4], 1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_past_means_give_the_regret_within_a_tenth(change):
+    rates = CHANGES[change] * [0.03, 0.04, 0.05]
+    seen = clicked(rates, 5000)
+    estimated, true = (
+        (seen.impressions * (means.max(axis=1, keepdims=True) - means)).sum()
+        for means in (adaptive.fit(seen).past_means, rates)
+    )
+    assert estimated == pytest.approx(true, rel=0.1)
