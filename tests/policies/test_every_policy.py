@@ -14,9 +14,10 @@ from tests.support.events import batch, by_arm, engine_with, pass_time, settled
 RESULTS = {"a": (20, 200), "b": (30, 200), "c": (5, 100)}
 
 
-@pytest.fixture(
-    params=[(policy, reward) for policy in get_args(PolicyName) for reward in get_args(Reward)], ids="-".join
-)
+KINDS = [(policy, reward) for policy in get_args(PolicyName) for reward in get_args(Reward)]
+
+
+@pytest.fixture(params=[each for each in KINDS if "logistic" not in each[0] or each[1] == "bernoulli"], ids="-".join)
 def settings(request):
     return dict(zip(("policy", "reward"), request.param, strict=True))
 
@@ -67,7 +68,7 @@ def test_a_clear_winner_gets_the_most(settings):
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1e12])
-@pytest.mark.parametrize("policy", get_args(PolicyName))
+@pytest.mark.parametrize("policy", [each for each in get_args(PolicyName) if "logistic" not in each])
 def test_the_unit_of_an_amount_does_not_matter(policy, scale):
     found = []
     for reward in (1.0, scale):

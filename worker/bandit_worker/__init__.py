@@ -7,11 +7,21 @@ if TYPE_CHECKING:
     from bandit_worker.config import Config
     from bandit_worker.engine import Engine
     from bandit_worker.errors import BanditError
+    from bandit_worker.messages.events import Click, Impression
     from bandit_worker.messages.policy import Policy
+    from bandit_worker.serving.selector import Selector
 
-__all__ = ["BanditError", "Config", "Engine", "Policy"]
+__all__ = ["BanditError", "Click", "Config", "Engine", "Impression", "Policy", "Selector"]
 
-_MODULES = {"BanditError": "errors", "Config": "config", "Engine": "engine", "Policy": "messages.policy"}
+_MODULES = {
+    "BanditError": "errors",
+    "Click": "messages.events",
+    "Config": "config",
+    "Engine": "engine",
+    "Impression": "messages.events",
+    "Policy": "messages.policy",
+    "Selector": "serving.selector",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -19,3 +19,7 @@ class LogError(BanditError):
 
 class StateError(BanditError):
     """What is stored cannot give exact counts, so the worker must not go on."""
+
+
+class SelectionError(BanditError, ValueError):
+    """The request for a decision cannot be met."""

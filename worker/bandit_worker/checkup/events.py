@@ -97,7 +97,7 @@ def _rejection(count: int, letter: DeadLetter) -> Iterator[Finding]:
 
 def _mapping(config: Config, stream: Stream, value: bytes) -> Iterator[Finding]:
     paths = config.fields.paths(stream)
-    for field, found in validate(value, stream, paths).model_dump(mode="json").items():
+    for field, found in validate(value, stream, paths, config.feature_names).model_dump(mode="json").items():
         place = " + ".join(map(".".join, paths[field]))
         if isinstance(found, str):
             found = found.replace(ID_PART_SEPARATOR, " + ")

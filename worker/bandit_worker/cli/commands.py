@@ -137,3 +137,12 @@ def import_log(log_format: str, file: Path, recording: Path) -> None:
 
     impressions, clicks = {"obd": import_obd}[log_format](file, recording)
     print(f"Wrote {impressions:,} impressions, {clicks:,} clicks and bandit.toml to {recording}.")
+
+
+def serve(config: Path) -> None:
+    """Serve decisions over HTTP."""
+    from bandit_worker.config import Config
+    from bandit_worker.serving.server import serve as serve_decisions
+
+    with suppress(KeyboardInterrupt):
+        serve_decisions(Config.load(config))

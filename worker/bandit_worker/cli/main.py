@@ -1,6 +1,7 @@
 """Parses the arguments, and runs a command. Each command imports what it needs, so that `--help` is quick."""
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -83,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     play.add_argument("--append", action="store_true", help="write even if the topics hold data")
     add("replay", commands.replay, "config", "recording", json=True)
     _describe_simulate(add("simulate", commands.simulate, json=True))
+    add("serve", commands.serve, "config")
     importer = add("import", commands.import_log)
     importer.add_argument("log_format", choices=["obd"], help="obd: the Open Bandit Dataset")
     importer.add_argument("file", type=Path, metavar="FILE")
@@ -96,6 +98,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("bandit_worker").setLevel(logging.INFO)
     logging.getLogger("kafka").propagate = arguments.pop("verbose")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may be in any script
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
     try:
         sys.exit(function(**arguments))

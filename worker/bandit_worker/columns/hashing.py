@@ -1,6 +1,6 @@
 """MurmurHash3 (x64, 128 bits; Austin Appleby, 2011). Its values are stored, so they must never change."""
 
-from bandit_worker.columns.kernel import Bytes, inlined, kernel
+from bandit_worker.columns.kernel import Bytes, as_bytes, inlined, kernel
 from bandit_worker.columns.memory import load_word
 
 # Kernels use signed integers throughout, because numba turns a mix of signed and unsigned into floats.
@@ -55,3 +55,8 @@ def hash_bytes(data: Bytes, start: int, size: int, seed: int) -> tuple[int, int]
     high = scramble(high + low)
     low = scramble(low) + high
     return low, high + low
+
+
+def hash_text(text: str) -> int:
+    data = as_bytes(text.encode())
+    return hash_bytes(data, 0, len(data), 0)[0]

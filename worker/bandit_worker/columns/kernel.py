@@ -50,6 +50,16 @@ def concatenate(tables: list[Table], dtype: np.dtype[Any]) -> Table:
     return np.concatenate([np.empty(0, np.int64), *(table.view(np.int64) for table in tables)]).view(dtype)
 
 
+def stack(matrices: list[Floats]) -> Floats:
+    """One below another, with zeros to the right of the narrower ones."""
+    width = max((each.shape[1] for each in matrices), default=0)
+    wide = [
+        each if each.shape[1] == width else np.pad(each, ((0, 0), (0, width - each.shape[1])))
+        for each in matrices
+    ]
+    return wide[0] if len(wide) == 1 else np.concatenate([np.empty((0, width)), *wide])
+
+
 def as_bytes(data: bytes | memoryview) -> Bytes:
     """A read-only view, so that each kernel is compiled for one type of buffer."""
     return np.frombuffer(memoryview(data).toreadonly(), np.uint8)

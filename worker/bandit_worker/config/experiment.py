@@ -1,19 +1,49 @@
 """`[experiments.NAME]`: what to learn, and how."""
 
+import json
+import zlib
 from datetime import timedelta
 from math import inf
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 from bandit_worker.config.durations import Duration
 from bandit_worker.config.section import Section, suggestion
-from bandit_worker.limits import MAX_ARMS, MAX_REWARD, MAX_WINDOW_DAYS
+from bandit_worker.contextual.values import as_category
+from bandit_worker.limits import MAX_ARMS, MAX_MODEL_NUMBERS, MAX_REWARD, MAX_WINDOW_DAYS
 from bandit_worker.messages.events import Name
 
 Reward = Literal["bernoulli", "poisson", "gaussian"]
-PolicyName = Literal["adaptive", "thompson", "epsilon-greedy", "ucb", "random"]
+PolicyName = Literal[
+    "adaptive",
+    "thompson",
+    "epsilon-greedy",
+    "ucb",
+    "random",
+    "lin-ucb",
+    "lin-ts",
+    "logistic-ucb",
+    "logistic-ts",
+]
 Share = Annotated[float, Field(ge=0, le=1)]
+FeatureName = Annotated[str, StringConstraints(pattern=r'^[^"\\\x00-\x1f]{1,256}$')]
+
+
+def _feature_kind(kind: object) -> Literal["number"] | tuple[str, ...]:
+    if kind == "number":
+        return "number"
+    if isinstance(kind, list | tuple) and all(isinstance(each, str | int) and each != "" for each in kind):
+        categories = tuple(str(as_category(each)) for each in kind)
+        if categories and len(set(categories)) == len(categories):
+            return categories
+    raise ValueError('a feature is "number", or a list of different categories such as ["kr", "jp"]')
+
+
+FeatureKind = Annotated[
+    Literal["number"] | tuple[str, ...],
+    BeforeValidator(_feature_kind, json_schema_input_type=Literal["number"] | list[str | int | bool]),
+]
 
 
 class Prior(Section):
@@ -52,6 +82,68 @@ class ExperimentConfig(Section):
     """A discovered arm is no longer served after this long without an impression."""
     tolerated_loss: Share = 0.002
     """Decided means that choosing the leader is expected to lose at most this share of its reward."""
+    features: dict[FeatureName, FeatureKind] = Field(default_factory=dict)
+    """What a contextual policy reads from the context: "number", or a list of categories."""
+    exploration: Annotated[float, Field(ge=0, le=1000)] | None = None
+    """For a contextual policy: how many standard deviations a bonus or a draw spans."""
+    ridge: Annotated[float, Field(ge=1e-6, le=1e15)] | None = None
+    """Pulls each arm's coefficients to 0. Left out, they are pulled to what the arms have in common."""
+    batch_size: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    """The impressions that are refitted together. Left out, it grows with the data."""
+    raw_features: bool = False
+    """Use the numbers as they are, with no scaling and no intercept. Needs `ridge`."""
+
+    @property
+    def is_logistic(self) -> bool:
+        return self.policy.startswith("logistic-")
+
+    @property
+    def is_contextual(self) -> bool:
+        return self.is_logistic or self.policy.startswith("lin-")
+
+    @property
+    def used_features(self) -> dict[str, Literal["number"] | tuple[str, ...]]:
+        return self.features if self.is_contextual else {}
+
+    @property
+    def vector_size(self) -> int:
+        return (not self.raw_features) + sum(
+            1 if kind == "number" else len(kind) for kind in self.features.values()
+        )
+
+    @property
+    def most_arms(self) -> int:
+        size = self.vector_size
+        return (
+            min(MAX_MODEL_NUMBERS // (size * (size + 3) // 2), MAX_ARMS) if self.is_contextual else MAX_ARMS
+        )
+
+    @property
+    def features_key(self) -> int:
+        """Tells contexts that were read for other features. 0 if none are wanted."""
+        return 1 + zlib.crc32(json.dumps(self.features).encode()) if self.is_contextual else 0
+
+    @property
+    def model_key(self) -> int:
+        """A contextual model starts afresh when this changes."""
+        return self.features_key and 4 * self.features_key + 2 * self.is_logistic + self.raw_features
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        if not self.is_contextual:
+            return self
+        if self.is_logistic and self.reward != "bernoulli":
+            raise ValueError(f"{self.policy} is for bernoulli rewards; use lin-ucb or lin-ts")
+        if self.priors:
+            raise ValueError("priors are for context-free policies; remove them")
+        if self.raw_features and not (self.ridge and self.features):
+            raise ValueError("raw_features needs ridge and features")
+        if max(len(self.arms or self.pinned), 2) > self.most_arms:
+            raise ValueError(
+                f"a model with {self.vector_size} coefficients for each arm fits in one Kafka message for "
+                f"at most {self.most_arms} arms; use fewer arms, features or categories"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_times(self) -> Self:

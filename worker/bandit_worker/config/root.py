@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, StringConstraints, ValidationError, model_validator
+from pydantic import Field, SecretStr, StringConstraints, ValidationError, model_validator
 
 from bandit_worker.config.durations import Duration
 from bandit_worker.config.environment import with_environment
@@ -28,6 +28,15 @@ class MetricsConfig(Section):
     """0 picks a free port."""
 
 
+class ServeConfig(Section):
+    host: str = "127.0.0.1"
+    """Any address but loopback needs a token."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8080
+    token: Annotated[SecretStr, Field(min_length=1)] | None = None
+    """What clients send as `Authorization: Bearer`."""
+    token_file: Path | None = None
+
+
 class Config(Section):
     """The settings of a worker. Read one with `Config.load`."""
 
@@ -43,6 +52,7 @@ class Config(Section):
     """The experiment of impressions that name none."""
     kafka: KafkaConfig = KafkaConfig()
     metrics: MetricsConfig = MetricsConfig()
+    serve: ServeConfig = ServeConfig()
     fields: FieldsConfig = FieldsConfig()
     experiments: dict[ExperimentName, ExperimentConfig] = Field(default_factory=dict)
 
@@ -75,6 +85,11 @@ class Config(Section):
             next(iter(self.experiments)) if len(self.experiments) == 1 else None
         )
 
+    @property
+    def feature_names(self) -> list[str]:
+        """If there are any, only these are read from a context."""
+        return sorted({name for each in self.experiments.values() for name in each.used_features})
+
     def check_replaces(self, running: "Config") -> None:
         """Refuse a change that would turn impressions without an `experiment` into dead letters."""
         if running.untagged_experiment and not self.untagged_experiment:
@@ -96,6 +111,8 @@ class Config(Section):
             raise ValueError(
                 'impressions and clicks share a topic; add [fields.kind] with path = "..." to tell them apart'
             )
+        if self.feature_names and not self.fields.paths("impressions")["context"]:
+            raise ValueError("features are read from the context; give its path in [fields.impression]")
         if self.fields.kind and not self.kafka.shares_one_topic:
             raise ValueError("[fields.kind] is for one shared topic; give both input topics the same name")
         return self

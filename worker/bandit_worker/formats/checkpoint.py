@@ -2,7 +2,7 @@
 
 import msgspec
 
-from bandit_worker.columns.kernel import Table, table_type
+from bandit_worker.columns.kernel import Floats, Table, table_type
 from bandit_worker.formats.envelope import Format
 from bandit_worker.formats.shuffle import HeldLetter
 
@@ -28,6 +28,7 @@ class Checkpoint(msgspec.Struct):
     """Every row before this offset has expired, or belongs to a stray."""
     strays: Table
     stray_entries: Table
+    stray_contexts: Floats
     stray_clicks: Table
     stray_letters: list[HeldLetter]
 

@@ -5,7 +5,7 @@ import math
 import msgspec
 import numpy as np
 
-from bandit_worker.columns.kernel import Ints, Table, kernel, table_type
+from bandit_worker.columns.kernel import Floats, Ints, Table, concatenate, kernel, stack, table_type
 from bandit_worker.formats.envelope import Format
 from bandit_worker.formats.shuffle import ArmNames
 
@@ -34,6 +34,33 @@ def bucket_level(window: int) -> int:
     return level
 
 
+# An impression of a contextual experiment, or a reward on it. `time` is the impression's.
+SAMPLE = table_type("arm", "time", "position", "is_click", floats=("reward",))
+
+
+class Samples(msgspec.Struct):
+    rows: Table
+    values: Floats
+    """Each row's context."""
+
+    def take(self, which: Ints | slice) -> "Samples":
+        return Samples(
+            self.rows[which] if isinstance(which, slice) else self.rows.take(which), self.values[which]
+        )
+
+    def renumbered(self, arms: Ints) -> "Samples":
+        """With each row's arm looked up in `arms`, and without the rows that become -1."""
+        kept = self.take(np.flatnonzero(arms[self.rows["arm"]] >= 0))
+        kept.rows["arm"] = arms[kept.rows["arm"]]
+        return kept
+
+    @staticmethod
+    def merge(parts: list["Samples"]) -> "Samples":
+        return Samples(
+            concatenate([each.rows for each in parts], SAMPLE), stack([each.values for each in parts])
+        )
+
+
 class Evidence(msgspec.Struct, tag="evidence"):
     """All that one shuffle message changed."""
 
@@ -48,6 +75,7 @@ class Evidence(msgspec.Struct, tag="evidence"):
     """The present, in event time."""
     impressions: Table
     clicks: Table
+    samples: Samples
     names: ArmNames
 
 

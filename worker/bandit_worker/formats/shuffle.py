@@ -4,7 +4,7 @@ from typing import get_args
 
 import msgspec
 
-from bandit_worker.columns.kernel import Ints, Table, table_type
+from bandit_worker.columns.kernel import Floats, Ints, Table, table_type
 from bandit_worker.config.experiment import Reward
 from bandit_worker.formats.envelope import Format
 
@@ -60,6 +60,8 @@ class Shuffle(msgspec.Struct):
     outage: int
     parts: Table
     impressions: Table
+    contexts: Floats
+    """For each impression, its experiment's `features_key` and then its features. May have no columns."""
     clicks: Table
     invalid: Table
     names: ArmNames

@@ -1,10 +1,11 @@
 """What the learner stores, so that old evidence can be deleted."""
 
 import msgspec
+import numpy as np
 
 from bandit_worker.columns.kernel import Floats, Ints, Table, table_type
 from bandit_worker.formats.envelope import Format
-from bandit_worker.formats.evidence import Configure
+from bandit_worker.formats.evidence import Configure, Samples
 
 # Exact totals. `key` is 0 until the arm is seen. `served_until` is FOREVER while it may be served.
 ARM = table_type(
@@ -17,6 +18,14 @@ SHARD = table_type("next_offset", "click_clock", "lost_offsets")
 
 IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS = range(3)
 
+# The last position of each class. An impression without a position is in the first.
+_CLASS_ENDS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 16, 32])
+POSITION_CLASSES = len(_CLASS_ENDS) + 1
+
+
+def position_class(positions: Ints) -> Ints:
+    return np.searchsorted(_CLASS_ENDS, positions)
+
 
 class HistoryState(msgspec.Struct):
     epochs: Table
@@ -26,12 +35,39 @@ class HistoryState(msgspec.Struct):
     """[epoch, kind of sum], for the holdout's part of the traffic."""
     delays: Floats
     """[epoch, delay bin] clicks."""
+    positions: Floats
+    """[epoch, arm, class from the second to the last one seen, impressions or reward]"""
+
+
+class Cohort(msgspec.Struct):
+    """The sums of a regression over the impressions between two times."""
+
+    first: int
+    last: int
+    curvature: Floats
+    slope: Floats
+
+
+class ContextState(msgspec.Struct):
+    model_key: int
+    scales: Floats
+    waiting: Samples
+    cohorts: list[Cohort]
+    rewards: Floats
+    coefficients: Floats
+    """Where the last batch's fit ended, and the next one starts."""
+    spreads: Floats
+    position_rewards: Floats
+    reservoir: Samples
+    impressions: int
+    decayed_at: int
 
 
 class ExperimentState(msgspec.Struct):
     names: list[str]
     arms: Table
     history: HistoryState
+    context: ContextState | None = None
 
 
 class Snapshot(msgspec.Struct):

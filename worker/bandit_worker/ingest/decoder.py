@@ -1,16 +1,20 @@
 """Records in; rows and dead letters out."""
 
+from collections.abc import Mapping
 from functools import cache
 
 import numpy as np
+from pydantic_core import to_json
 
 from bandit_worker.columns.grouping import LEAST, combine
 from bandit_worker.columns.kernel import Ints, Table, table_type
 from bandit_worker.config import Config
+from bandit_worker.config.fields import FieldsConfig, Path
 from bandit_worker.formats.outcomes import IMPRESSIONS
 from bandit_worker.formats.shuffle import INVALID_ROW, HeldLetter
 from bandit_worker.ingest import extract
 from bandit_worker.ingest.extract import DEFERRED, VALID, Experiments, Extracted, Extractor
+from bandit_worker.ingest.features import feature_field, plain_context
 from bandit_worker.ingest.kinds import KindSorter
 from bandit_worker.ingest.layout import Layout
 from bandit_worker.ingest.records import Records, Rows
@@ -63,22 +67,36 @@ def _reject(
     return Rows(invalid=invalid), [_dead_letter(stream, records, *each) for each in sorted(reasons.items())]
 
 
-def _plain_json(event: Impression | Click) -> bytes:
+def _plain_json(event: Impression | Click, config: Config) -> bytes:
     """A valid event, spelled so that the fast path takes it."""
-    text = event.model_dump_json(exclude={"timestamp", "context", "eligible"})
-    if event.timestamp is None:
-        return text.encode()
-    seconds, fraction = divmod(min(micros(event.timestamp - EPOCH), 10**17 - 1), 10**6)
-    return f'{text[:-1]},"timestamp":"{seconds}.{fraction:06}"}}'.encode()
+    fields = event.model_dump(exclude={"timestamp", "context", "eligible"})
+    if event.timestamp is not None:
+        seconds, fraction = divmod(min(micros(event.timestamp - EPOCH), 10**17 - 1), 10**6)
+        fields["timestamp"] = f"{seconds}.{fraction:06}"
+    if isinstance(event, Impression) and event.context:
+        settings = config.experiments.get(event.experiment or config.untagged_experiment or "")
+        fields["context"] = plain_context(dict(event.context), settings) if settings else {}
+    return to_json(fields)
+
+
+def _layout(stream: Stream, paths: Mapping[str, tuple[Path, ...]], features: list[str]) -> Layout:
+    paths, schemas = dict(paths), dict(_field_schemas(stream))
+    if features and (context := paths.pop("context", None)):
+        for name in features:
+            paths[feature_field(name)] = ((*context[0], name),)
+            schemas[feature_field(name)] = schemas["context"]["anyOf"][0]["additionalProperties"]
+    return Layout(paths, schemas)
 
 
 class StreamDecoder:
     def __init__(self, config: Config, stream: Stream, experiments: Experiments) -> None:
         self._stream, self._experiments = stream, experiments
         self._paths = config.fields.paths(stream)
-        schemas = _field_schemas(stream)
-        self._mapped = Extractor(stream, Layout(self._paths, schemas), experiments)
-        self._plain = Extractor(stream, Layout({name: ((name,),) for name in schemas}, schemas), experiments)
+        self._config, self._features = config, config.feature_names
+        self._mapped = Extractor(stream, _layout(stream, self._paths, self._features), experiments)
+        self._plain = Extractor(
+            stream, _layout(stream, FieldsConfig().paths(stream), self._features), experiments
+        )
         self._known_arms: dict[int, tuple[str, str]] = {}
 
     def decode(self, source: int, records: Records, now: int) -> Decoded:
@@ -98,6 +116,7 @@ class StreamDecoder:
         table["source"], table["offset"] = source, records.offsets[kept]
         if self._stream == "impressions":
             rows.impressions, rows.names = table, names
+            rows.contexts = fast.contexts if len(kept) == len(verdicts) else fast.contexts[kept]
         else:
             rows.clicks = table
             for index in kept[table["reward"] < 0].tolist():
@@ -112,13 +131,18 @@ class StreamDecoder:
         reasons, respelled = {}, {}
         for index in np.flatnonzero(fast.notes["verdict"] == DEFERRED).tolist():
             try:
-                respelled[index] = _plain_json(validate(records.values[index], self._stream, self._paths))
+                event = validate(records.values[index], self._stream, self._paths, self._features)
+                respelled[index] = _plain_json(event, self._config)
             except InvalidRecordError as error:
                 reasons[index] = str(error)
         if respelled:
             indexes = list(respelled)
             slow = self._plain.extract(list(respelled.values()), records.times[indexes], now)
-            fast.rows[indexes], fast.notes[indexes] = slow.rows, slow.notes
+            fast.rows[indexes], fast.notes[indexes], fast.contexts[indexes] = (
+                slow.rows,
+                slow.notes,
+                slow.contexts,
+            )
             names |= self._arm_names(slow)
         return reasons
 
@@ -147,6 +171,7 @@ class Decoder:
     def __init__(self, config: Config) -> None:
         experiments = Experiments(config)
         self._streams = {stream: StreamDecoder(config, stream, experiments) for stream in STREAMS}
+        self.context_width = experiments.context_width
         self.sorter = KindSorter(config.fields.kind) if config.fields.kind else None
 
     def decode(self, stream: Stream, source: int, records: Records, now: int) -> Decoded:

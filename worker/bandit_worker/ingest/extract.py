@@ -4,10 +4,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bandit_worker.columns.hashing import hash_bytes
-from bandit_worker.columns.kernel import Bytes, Ints, Row, Table, as_bytes, inlined, kernel, table_type
+from bandit_worker.columns.hashing import hash_text
+from bandit_worker.columns.kernel import (
+    Bytes,
+    Floats,
+    Ints,
+    Row,
+    Table,
+    inlined,
+    kernel,
+    table_type,
+)
 from bandit_worker.config import Config
 from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, REWARD_CODES
+from bandit_worker.ingest.features import FeatureTables, feature_field, read_features
 from bandit_worker.ingest.layout import Layout
 from bandit_worker.ingest.times import DECLINED, token_time
 from bandit_worker.ingest.tokens import NULL, SCRATCH_BYTES, TOKEN, as_float, hash_name, read_leaves
@@ -24,8 +34,9 @@ _FIELDS = (
     *("holdout", "policy_version", "reward", "click_id"),
 )
 _ID, _TIME, _ARM, _EXPERIMENT, _POSITION, _HOLDOUT, _POLICY_VERSION, _REWARD, _CLICK_ID = range(len(_FIELDS))
+_FIRST_FEATURE = len(_FIELDS)
 
-_RULE = table_type("key", "window", "reward_code")
+_RULE = table_type("key", "window", "reward_code", "features_key", "first_feature", "features")
 
 # For each record, its verdict; for an impression also its experiment and its arm's token.
 NOTE = table_type("verdict", "experiment", "kind", "value", "size")
@@ -35,20 +46,22 @@ class Experiments:
     """The config's experiments, sorted by the hash of their names."""
 
     def __init__(self, config: Config) -> None:
-        keys = {
-            name: hash_bytes(as_bytes(name.encode()), 0, len(name.encode()), 0)[0]
-            for name in config.experiments
-        }
-        self.names = sorted(keys, key=keys.__getitem__)
-        settings = [(keys[name], config.experiments[name]) for name in self.names]
-        rules = [(key, micros(each.attribution_window), REWARD_CODES[each.reward]) for key, each in settings]
-        self.rules = np.array(rules, _RULE)
+        self.names = sorted(config.experiments, key=hash_text)
+        self.settings = [config.experiments[name] for name in self.names]
+        self.features, self.rules = FeatureTables(self.settings), np.empty(len(self.names), _RULE)
+        first_feature = 0
+        for index, (name, each) in enumerate(zip(self.names, self.settings, strict=True)):
+            join_rule = (hash_text(name), micros(each.attribution_window), REWARD_CODES[each.reward])
+            self.rules[index] = (*join_rule, each.features_key, first_feature, len(each.used_features))
+            first_feature += len(each.used_features)
+        self.context_width = int((self.rules["features"] + 1)[self.rules["features_key"] > 0].max(initial=0))
         self.untagged = self.names.index(config.untagged_experiment) if config.untagged_experiment else -1
 
 
 class Extracted(NamedTuple):
     rows: Table
     notes: Table
+    contexts: Floats
     data: Bytes
 
 
@@ -58,8 +71,9 @@ class Extractor:
     def __init__(self, stream: Stream, layout: Layout, experiments: Experiments) -> None:
         self._stream, self._layout, self._experiments = stream, layout, experiments
         # Leaf -1 is one token past the real ones, and stays null.
-        self._leaves = np.full((len(_FIELDS), MAX_ID_PARTS + 1), -1)
-        for index, field in enumerate(_FIELDS):
+        fields = (*_FIELDS, *map(feature_field, experiments.features.names))
+        self._leaves = np.full((len(fields), MAX_ID_PARTS + 1), -1)
+        for index, field in enumerate(fields):
             parts = layout.leaves.get(field, [])
             self._leaves[index, : len(parts)] = parts
         self._tokens = np.zeros(len(layout.gaps) + 1, TOKEN)
@@ -71,11 +85,14 @@ class Extractor:
         rows["time"] = record_times
         notes = np.zeros(len(values), NOTE)
         shared = (data, self._layout.gaps, self._leaves, self._tokens, self._scratch, now, rows, notes)
-        if self._stream == "impressions":
-            _extract_impressions(*shared, self._experiments.rules, self._experiments.untagged)
-        else:
+        if self._stream == "clicks":
             _extract_clicks(*shared)
-        return Extracted(rows, notes, data)
+            return Extracted(rows, notes, np.empty((len(values), 0)), data)
+        known, contexts = self._experiments, np.zeros((len(values), self._experiments.context_width))
+        _extract_impressions(
+            *shared, known.rules, known.untagged, known.features.features, known.features.hashes, contexts
+        )
+        return Extracted(rows, notes, contexts, data)
 
 
 @inlined
@@ -119,6 +136,9 @@ def _extract_impressions(
     notes: Table,
     rules: Table,
     untagged: int,
+    features: Table,
+    hashes: Ints,
+    contexts: Floats,
 ) -> None:
     at = 0
     for index in range(len(rows)):
@@ -140,6 +160,13 @@ def _extract_impressions(
         row["position"] = tokens[leaves[_POSITION, 0]]["value"]
         row["holdout"] = tokens[leaves[_HOLDOUT, 0]]["value"]
         row["policy_version"] = -1 if version["kind"] == NULL else version["value"]
+        if rule["features_key"]:
+            first, values = rule["first_feature"], contexts[index]
+            values[0], own = rule["features_key"], features[first : first + rule["features"]]
+            if not read_features(
+                data, tokens, scratch, own, leaves[_FIRST_FEATURE + first :], hashes, values[1:]
+            ):
+                note["verdict"] = DEFERRED
         note["experiment"] = experiment
         note["kind"], note["value"], note["size"] = arm["kind"], arm["value"], arm["size"]
 

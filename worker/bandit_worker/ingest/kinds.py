@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bandit_worker.columns.hashing import hash_bytes
-from bandit_worker.columns.kernel import Bytes, Ints, Table, as_bytes, kernel
+from bandit_worker.columns.hashing import hash_text
+from bandit_worker.columns.kernel import Bytes, Ints, Table, kernel
 from bandit_worker.config.fields import KindConfig
 from bandit_worker.formats.outcomes import CLICKS, IMPRESSIONS
 from bandit_worker.ingest.layout import Layout
@@ -23,8 +23,7 @@ class KindSorter:
         self._layout = Layout({"kind": (self._path,)}, {"kind": name_schema})
         listed = {IMPRESSIONS: config.impression, CLICKS: config.click, IGNORED: config.ignore}
         self._kinds = {name: kind for kind, names in listed.items() for name in names}
-        encoded = [as_bytes(name.encode()) for name in self._kinds]
-        self._hashes = [hash_bytes(name, 0, len(name), 0)[0] for name in encoded]
+        self._hashes = list(map(hash_text, self._kinds))
 
     def sort(self, records: Records) -> tuple[Ints, dict[int, str]]:
         """Each record's kind, and for those that stay UNKNOWN the reason."""

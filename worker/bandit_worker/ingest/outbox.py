@@ -37,7 +37,8 @@ class Outbox:
         self._names: dict[int, tuple[str, str]] = {}
         self._starts = {source: cursor.offset for source, cursor in cursors.items()}
         self.size_bytes = 0
-        """The most that one shard's message can hold."""
+        """The most that one shard's message, or the evidence from it, can hold."""
+        self.context_width = 0
 
     def __bool__(self) -> bool:
         """Whether the shards have anything to hear."""
@@ -52,6 +53,8 @@ class Outbox:
         self._chunks.append(rows)
         new_names = list(map(rows.names.__getitem__, rows.names.keys() - self._names.keys()))
         self._names |= rows.names
+        # In the evidence, a context comes with its impression and again with its clicks.
+        self.size_bytes += 8 * self.context_width * (2 * len(rows.impressions) + len(rows.clicks))
         self.size_bytes += _ROW_BYTES * len(rows) + sum(len(held.letter) for held in rows.held_letters)
         self.size_bytes += len(msgspec.msgpack.encode(new_names)) + _NAME_OVERHEAD_BYTES * len(new_names)
 
@@ -79,22 +82,21 @@ class Outbox:
         self._chunks, self._names, self._starts, self.size_bytes = [], {}, {}, 0
 
         messages = []
-        lateness, outage = micros(config.allowed_lateness), micros(config.max_outage)
         tables = (split(table, "id_high", shards) for table in (rows.impressions, rows.clicks, rows.invalid))
-        for impressions, clicks, invalid in zip(*tables, strict=True):
+        homes = rows.impressions["id_high"] % shards if rows.contexts.size else None
+        for shard, (impressions, clicks, invalid) in enumerate(zip(*tables, strict=True)):
             negative = clicks[clicks["reward"] < 0][["source", "offset"]].tolist() if held else []
-            shard_names, letters = names if len(impressions) else no_names, [held[each] for each in negative]
-            messages.append(
-                Shuffle(
-                    partition_counts,
-                    lateness,
-                    outage,
-                    parts,
-                    impressions,
-                    clicks,
-                    invalid,
-                    shard_names,
-                    letters,
-                )
+            message = Shuffle(
+                partition_counts=partition_counts,
+                lateness=micros(config.allowed_lateness),
+                outage=micros(config.max_outage),
+                parts=parts,
+                impressions=impressions,
+                contexts=np.empty((len(impressions), 0)) if homes is None else rows.contexts[homes == shard],
+                clicks=clicks,
+                invalid=invalid,
+                names=names if len(impressions) else no_names,
+                held_letters=[held[each] for each in negative],
             )
+            messages.append(message)
         return messages

@@ -6,12 +6,12 @@ from typing import Self
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Ints, Table, concatenate
+from bandit_worker.columns.kernel import Floats, Ints, Table, concatenate, stack
 from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, INVALID_ROW, HeldLetter
 from bandit_worker.units import NEVER
 
 # Small enough to be decoded within the processor's cache.
-CHUNK_RECORDS = 4096
+CHUNK_RECORDS = 2048
 CHUNK_BYTES = 1 << 20
 
 
@@ -54,6 +54,8 @@ class Records:
 @dataclass
 class Rows:
     impressions: Table = field(default_factory=lambda: np.empty(0, IMPRESSION_ROW))
+    contexts: Floats = field(default_factory=lambda: np.empty((0, 0)))
+    """One row for each impression."""
     clicks: Table = field(default_factory=lambda: np.empty(0, CLICK_ROW))
     invalid: Table = field(default_factory=lambda: np.empty(0, INVALID_ROW))
     names: dict[int, tuple[str, str]] = field(default_factory=dict)
@@ -67,6 +69,7 @@ class Rows:
     def merge(cls, chunks: list[Self]) -> Self:
         merged = cls(
             concatenate([chunk.impressions for chunk in chunks], IMPRESSION_ROW),
+            stack([chunk.contexts for chunk in chunks]),
             concatenate([chunk.clicks for chunk in chunks], CLICK_ROW),
             concatenate([chunk.invalid for chunk in chunks], INVALID_ROW),
         )

@@ -8,9 +8,9 @@ from bandit_worker.columns.memory import copy_bytes, load_big_endian, sign_exten
 from bandit_worker.limits import MAX_ID_LENGTH, MAX_ID_PARTS
 from bandit_worker.messages.events import ID_PART_SEPARATOR
 
-NULL, INTEGER, UNSIGNED, FLOAT, TEXT, CONTAINER = range(6)
+NULL, INTEGER, UNSIGNED, FLOAT, BOOLEAN, TEXT, CONTAINER = range(7)
 
-# `value` is a number's bits, or where a text starts. A boolean is an integer.
+# `value` is a number's bits, or where a text starts.
 TOKEN = table_type("kind", "value", "size")
 SCRATCH_BYTES = MAX_ID_PARTS * (4 * MAX_ID_LENGTH + 1)
 _SEPARATOR = ord(ID_PART_SEPARATOR)
@@ -42,7 +42,7 @@ def _read_token(data: Bytes, at: int) -> tuple[int, int, int, int]:
     if marker <= 0x9F:
         return CONTAINER, 0, (marker & 15) * (2 if marker <= 0x8F else 1), at
     if marker <= 0xC3:
-        return INTEGER, marker & 1, 0, at
+        return BOOLEAN, marker & 1, 0, at
     width = 2 << (marker & 1)
     return CONTAINER, 0, load_big_endian(data, at, width) * (2 if marker >= 0xDE else 1), at + width
 

@@ -1,7 +1,7 @@
 """The slow path: pydantic decides about one record, and says why if it is invalid."""
 
 from codecs import BOM_UTF8
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -68,9 +68,14 @@ def _field_value(event: dict[str, Any], paths: tuple[Path, ...]) -> Any:
     return ID_PART_SEPARATOR.join(filter(None, texts)) if texts and all(texts) else None
 
 
-def validate(value: bytes, stream: Stream, paths: Mapping[str, tuple[Path, ...]]) -> Impression | Click:
+def validate(
+    value: bytes, stream: Stream, paths: Mapping[str, tuple[Path, ...]], features: Collection[str] = ()
+) -> Impression | Click:
+    """With `features`, the rest of the context is ignored."""
     event = parse_object(value)
     fields = {field: _field_value(event, parts) for field, parts in paths.items() if parts}
+    if features and isinstance(context := fields.get("context"), dict):
+        fields["context"] = {name: context[name] for name in features if name in context}
     try:
         return EVENT_MODELS[stream].model_validate(
             {key: each for key, each in fields.items() if each is not None}

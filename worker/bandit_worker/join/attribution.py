@@ -45,9 +45,16 @@ def _start_cell(cell: Row, impression: Row) -> None:
 
 @kernel
 def admit_impressions(
-    entries: Table, slots: Slots, used: int, watermark: int, rows: Table, outcomes: Ints, cells: Table
+    entries: Table,
+    slots: Slots,
+    used: int,
+    watermark: int,
+    rows: Table,
+    outcomes: Ints,
+    cells: Table,
+    places: Ints,
 ) -> int:
-    """Give each row its outcome, and each accepted one a cell. Returns the number of entries used."""
+    """Give each row its outcome, and each accepted one a cell and its impression's place. Returns `used`."""
     mask, live_from, accepted = index_mask(entries), watermark_seconds(watermark), 0
     for index in range(len(rows)):
         prefetch(slots, home_slot(slots, rows[min(index + LOOK_AHEAD, len(rows) - 1)]["id_low"]))
@@ -71,6 +78,7 @@ def admit_impressions(
         cell = cells[accepted]
         _start_cell(cell, entry)
         cell["first"], cell["last"], cell["impressions"] = row["time"], row["time"], 1
+        places[accepted] = at
         accepted += 1
     return used
 
@@ -101,7 +109,14 @@ def _objection(impression: Row, click: Row) -> int:
 
 @kernel
 def credit_clicks(
-    entries: Table, slots: Slots, used: int, watermark: int, rows: Table, outcomes: Ints, cells: Table
+    entries: Table,
+    slots: Slots,
+    used: int,
+    watermark: int,
+    rows: Table,
+    outcomes: Ints,
+    cells: Table,
+    places: Ints,
 ) -> int:
     """As `admit_impressions`, for the rows whose outcome is WAITING. Those with no impression stay so."""
     mask, live_from, accepted = index_mask(entries), watermark_seconds(watermark), 0
@@ -128,12 +143,13 @@ def credit_clicks(
             impression["flags"] |= CLICKED
             reward = 1.0
         elif not is_bernoulli:
-            at, used, _ = _note(entries, slots, mask, used, live_from, impression, _REWARD_SO_FAR)
-            before = np.int64(entries[at]["time"]).view(np.float64)
-            entries[at]["time"] = np.float64(before + reward).view(np.int64)
+            total, used, _ = _note(entries, slots, mask, used, live_from, impression, _REWARD_SO_FAR)
+            before = np.int64(entries[total]["time"]).view(np.float64)
+            entries[total]["time"] = np.float64(before + reward).view(np.int64)
         cell = cells[accepted]
         _start_cell(cell, impression)
         cell["delay_bin"], cell["clicks"] = delay_bin(click["time"] - impression["time"]), 1
         cell["reward"], cell["square"] = reward, reward * (2 * before + reward)
+        places[accepted] = at
         accepted += 1
     return used

@@ -7,7 +7,7 @@ treated as absent, and its space is taken back when the array is full.
 import numpy as np
 from numpy.typing import NDArray
 
-from bandit_worker.columns.kernel import Table, inlined, kernel
+from bandit_worker.columns.kernel import Floats, Ints, Table, inlined, kernel, stack
 from bandit_worker.columns.memory import prefetch
 
 ENTRY = np.dtype(
@@ -33,30 +33,40 @@ class Memory:
     def __init__(self) -> None:
         self.entries: Table = np.empty(0, ENTRY)
         self.slots: Slots = np.zeros(1, np.uint32)
+        self.contexts: Floats = np.empty((0, 0))
+        """One row for each entry. It has no columns until a contextual experiment needs them."""
         self.used = 0
 
     def reserve(self, more: int, watermark_s: int) -> None:
         """Make room for `more` entries."""
         if self.used + more > len(self.entries):
-            self.used = _drop_expired(self.entries[: self.used], watermark_s)
+            self.used = _drop_expired(self.entries[: self.used], self.contexts, watermark_s)
             needed = self.used + more
             self._resize(needed + max(min(needed, _DOUBLE_BELOW), needed // 5))
 
     def count_live(self, watermark_s: int) -> int:
         return int(np.count_nonzero(self.entries["expiry_s"][: self.used] >= watermark_s))
 
-    def replace(self, unwanted: NDArray[np.bool_], entries: Table) -> None:
+    def replace(self, unwanted: NDArray[np.bool_], entries: Table, contexts: Floats) -> None:
         """Drop the used entries that are marked, and add others."""
         self.entries["expiry_s"][: self.used][unwanted] = 0
-        self.used = _drop_expired(self.entries[: self.used], 1)
+        self.used = _drop_expired(self.entries[: self.used], self.contexts, 1)
         self._resize(self.used + len(entries))
         self.entries[self.used :] = entries
+        self.store_contexts(self.used + np.arange(len(entries)), contexts)
         self.used += len(entries)
         self._resize(self.used)
+
+    def store_contexts(self, places: Ints, contexts: Floats) -> None:
+        if contexts.shape[1] > self.contexts.shape[1]:
+            self.contexts = np.pad(self.contexts, ((0, 0), (0, contexts.shape[1] - self.contexts.shape[1])))
+        if self.contexts.shape[1]:
+            self.contexts[places] = stack([contexts, self.contexts[:0]])
 
     def _resize(self, capacity: int) -> None:
         # In place, so that a large table is never held twice.
         self.entries.resize(capacity, refcheck=False)
+        self.contexts.resize((capacity, self.contexts.shape[1]), refcheck=False)
         self.slots = np.zeros(capacity + capacity // 3 + 1, np.uint32)
         _index(self.entries, self.slots, self.used)
 
@@ -103,11 +113,13 @@ def find_or_add(
 
 
 @kernel
-def _drop_expired(entries: Table, watermark_s: int) -> int:
+def _drop_expired(entries: Table, contexts: Floats, watermark_s: int) -> int:
     kept = 0
     for index in range(len(entries)):
         if entries[index]["expiry_s"] >= watermark_s:
             entries[kept] = entries[index]
+            for column in range(contexts.shape[1]):
+                contexts[kept, column] = contexts[index, column]
             kept += 1
     return kept
 

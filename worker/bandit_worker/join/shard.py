@@ -1,13 +1,14 @@
 """One shard of the join: a pure function of its shuffle partition."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, combine
-from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate
+from bandit_worker.columns.kernel import Bools, Floats, Ints, Table, concatenate
 from bandit_worker.formats.checkpoint import SOURCE, STORED_ENTRY, STRAY, Bookmark, Checkpoint
-from bandit_worker.formats.evidence import CLICK_CELL, IMPRESSION_CELL, Evidence
+from bandit_worker.formats.evidence import CLICK_CELL, IMPRESSION_CELL, SAMPLE, Evidence, Samples
 from bandit_worker.formats.outcomes import (
     ACCEPTED,
     CLICKS,
@@ -34,12 +35,14 @@ from bandit_worker.units import NEVER
 
 _IMPRESSION_SUMS = np.array([LEAST, GREATEST, SUM])
 _CLICK_SUMS = np.array([SUM, SUM_FLOATS, SUM_FLOATS])
+_NO_SAMPLES = Samples(np.empty(0, SAMPLE), np.empty((0, 0)))
 _BEGINNING = Checkpoint(
     start=Bookmark(0, np.empty(0, SOURCE), NEVER),
     emitted=0,
     settled=0,
     strays=np.empty(0, STRAY),
     stray_entries=np.empty(0, STORED_ENTRY),
+    stray_contexts=np.empty((0, 0)),
     stray_clicks=np.empty(0, CLICK_ROW),
     stray_letters=[],
 )
@@ -79,16 +82,14 @@ class Shard:
         """What the next message changes, or None if that was emitted before the checkpoint."""
         counts = np.zeros((2, len(OUTCOMES)), np.int64)
         self._sources.announce(message.partition_counts)
-        impressions, clicks, invalid = self._sources.unseen(message)
+        message = self._sources.unseen(message)
+        impressions, clicks = message.impressions, message.clicks
         lost_offsets = self._sources.advance(message.parts)
-        counts[:, INVALID] = np.bincount(invalid["stream"], minlength=2)
-        if message.held_letters:
-            unseen = set(clicks[["source", "offset"]].tolist())
-            held = {(each.source, each.offset): each for each in message.held_letters}
-            self._held_letters |= {origin: each for origin, each in held.items() if origin in unseen}
+        counts[:, INVALID] = np.bincount(message.invalid["stream"], minlength=2)
+        self._held_letters |= {(each.source, each.offset): each for each in message.held_letters}
 
-        impression_cells, released = self._admit(impressions, counts[IMPRESSIONS])
-        click_cells, dead_letters = self._credit(released, clicks, counts[CLICKS])
+        impression_cells, shown, released = self._admit(impressions, message.contexts, counts[IMPRESSIONS])
+        click_cells, clicked, dead_letters = self._credit(released, clicks, counts[CLICKS])
         progress = self._sources.table["progress"]
         self._restart.note_rows(
             self.offset, impressions, impressions["time"] + impressions["window"] + EARLY, progress
@@ -117,6 +118,7 @@ class Shard:
             frontier=self._sources.frontier(message.lateness),
             impressions=combine(impression_cells, _IMPRESSION_SUMS),
             clicks=combine(click_cells, _CLICK_SUMS),
+            samples=Samples.merge([shown, clicked]),
             names=message.names,
         )
         return Joined(evidence, dead_letters)
@@ -124,36 +126,33 @@ class Shard:
     def checkpoint(self) -> Checkpoint:
         """Valid once all evidence so far is durable, and not while replaying."""
         strays = self._restart.strays()
-        entries, clicks = self._memory.entries[:0], np.empty(0, CLICK_ROW)
+        places, clicks = np.empty(0, np.int64), np.empty(0, CLICK_ROW)
         if len(strays):
-            entries = self._memory.entries[: self._memory.used][self._stray_entries(strays)]
+            places = np.flatnonzero(self._stray_entries(strays))
             clicks = self._waiting.rows()[self._stray_clicks(strays)]
+        entries, contexts = self._memory.entries[places].astype(STORED_ENTRY), self._memory.contexts[places]
         letters = [
             self._held_letters[each] for each in clicks[clicks["reward"] < 0][["source", "offset"]].tolist()
         ]
         start, settled = self._restart.start, self._restart.settled
-        return Checkpoint(start, self.offset, settled, strays, entries.astype(STORED_ENTRY), clicks, letters)
+        return Checkpoint(start, self.offset, settled, strays, entries, contexts, clicks, letters)
 
-    def _admit(self, rows: Table, counts: Ints) -> tuple[Table, Table]:
-        """The accepted rows' cells, and the clicks that were waiting for them."""
-        memory = self._memory
-        memory.reserve(len(rows), watermark_seconds(self._watermark))
-        outcomes, cells = np.empty(len(rows), np.int64), np.empty(len(rows), IMPRESSION_CELL)
-        memory.used = admit_impressions(
-            memory.entries, memory.slots, memory.used, self._watermark, rows, outcomes, cells
-        )
+    def _admit(self, rows: Table, contexts: Floats, counts: Ints) -> tuple[Table, Samples, Table]:
+        """The accepted rows' cells and samples, and the clicks that were waiting for them."""
+        outcomes = np.empty(len(rows), np.int64)
+        cells, places = self._judge(admit_impressions, rows, outcomes, IMPRESSION_CELL, len(rows))
         counts += np.bincount(outcomes, minlength=len(OUTCOMES))
-        in_time = rows[outcomes != LATE] if counts[LATE] else rows
-        return cells[: counts[ACCEPTED]], self._waiting.take_for(in_time)
-
-    def _credit(self, released: Table, new: Table, counts: Ints) -> tuple[Table, list[bytes]]:
-        memory, rows = self._memory, concatenate([released, new], CLICK_ROW)
-        memory.reserve(NOTES_PER_CLICK * len(rows), watermark_seconds(self._watermark))
-        outcomes, cells = np.full(len(rows), WAITING), np.empty(len(rows), CLICK_CELL)
-        outcomes[len(released) :][new["time"] < self._watermark] = LATE
-        memory.used = credit_clicks(
-            memory.entries, memory.slots, memory.used, self._watermark, rows, outcomes, cells
+        self._memory.store_contexts(
+            places, contexts if len(places) == len(rows) else contexts[outcomes == ACCEPTED]
         )
+        in_time = rows[outcomes != LATE] if counts[LATE] else rows
+        return cells, self._samples(places), self._waiting.take_for(in_time)
+
+    def _credit(self, released: Table, new: Table, counts: Ints) -> tuple[Table, Samples, list[bytes]]:
+        rows = concatenate([released, new], CLICK_ROW)
+        outcomes = np.full(len(rows), WAITING)
+        outcomes[len(released) :][new["time"] < self._watermark] = LATE
+        cells, places = self._judge(credit_clicks, rows, outcomes, CLICK_CELL, NOTES_PER_CLICK * len(rows))
         counts += np.bincount(outcomes, minlength=len(OUTCOMES))
         counts[WAITING] -= len(released)
         self._waiting.add(rows.take(np.flatnonzero(outcomes == WAITING)))
@@ -161,7 +160,41 @@ class Shard:
         if self._held_letters:
             dead_letters = self._release_letters(rows[outcomes == INVALID])
             self._release_letters(rows[(outcomes != INVALID) & (outcomes != WAITING)])
-        return cells[: counts[ACCEPTED]], dead_letters
+        return cells, self._samples(places, cells["reward"]), dead_letters
+
+    def _judge(
+        self,
+        rule: Callable[..., int],
+        rows: Table,
+        outcomes: Ints,
+        cell_type: np.dtype[Any],
+        new_entries: int,
+    ) -> tuple[Table, Ints]:
+        """Fills in the outcomes. Returns each accepted row's cell, and its impression's place in memory."""
+        memory = self._memory
+        memory.reserve(new_entries, watermark_seconds(self._watermark))
+        cells, places = np.empty(len(rows), cell_type), np.empty(len(rows), np.int64)
+        memory.used = rule(
+            memory.entries, memory.slots, memory.used, self._watermark, rows, outcomes, cells, places
+        )
+        accepted = np.count_nonzero(outcomes == ACCEPTED)
+        return cells[:accepted], places[:accepted]
+
+    def _samples(self, places: Ints, rewards: Floats | None = None) -> Samples:
+        """Of those impressions that have a context; with `rewards`, of the clicks on them."""
+        contexts = self._memory.contexts
+        if not contexts.shape[1]:
+            return _NO_SAMPLES
+        if rewards is not None:
+            places, which = np.unique(places, return_inverse=True)
+            rewards = np.bincount(which, rewards, len(places)).astype(np.float64)
+        has_context = contexts[places, 0] != 0
+        entries, rows = self._memory.entries.take(places[has_context]), np.zeros(has_context.sum(), SAMPLE)
+        for field in ("arm", "time", "position"):
+            rows[field] = entries[field]
+        if rewards is not None:
+            rows["is_click"], rows["reward"] = True, rewards[has_context]
+        return Samples(rows, contexts[places[has_context]])
 
     def _release_letters(self, clicks: Table) -> list[bytes]:
         if not self._held_letters:
@@ -179,7 +212,9 @@ class Shard:
     def _restore_strays_if_due(self) -> None:
         stored = self._restored
         if self.offset == stored.emitted and len(stored.strays):
-            self._memory.replace(self._stray_entries(stored.strays), stored.stray_entries.astype(ENTRY))
+            self._memory.replace(
+                self._stray_entries(stored.strays), stored.stray_entries.astype(ENTRY), stored.stray_contexts
+            )
             replayed = self._stray_clicks(stored.strays)
             self._release_letters(self._waiting.rows()[replayed])
             self._waiting.replace(replayed, stored.stray_clicks)

@@ -1,5 +1,6 @@
 """What a shard knows of each input partition, and the two clocks that follow from it."""
 
+import msgspec
 import numpy as np
 
 from bandit_worker.columns.kernel import Table, concatenate
@@ -23,13 +24,21 @@ class Sources:
             self.table = concatenate([self.table, _UNHEARD.repeat(missing)], SOURCE)
             self.table["announced"][all_sources(partition_counts)] = True
 
-    def unseen(self, message: Shuffle) -> tuple[Table, Table, Table]:
-        """The message's impressions, clicks and invalid rows, without those that were applied before."""
+    def unseen(self, message: Shuffle) -> Shuffle:
+        """The message without the rows that were applied before."""
         marks, tables = self.table["mark"], (message.impressions, message.clicks, message.invalid)
         if (message.parts["start"] >= marks[message.parts["source"]]).all():
-            return tables
-        impressions, clicks, invalid = (rows[rows["offset"] >= marks[rows["source"]]] for rows in tables)
-        return impressions, clicks, invalid
+            return message
+        shown, clicked, invalid = (rows["offset"] >= marks[rows["source"]] for rows in tables)
+        origins = set(message.clicks[clicked][["source", "offset"]].tolist())
+        return msgspec.structs.replace(
+            message,
+            impressions=message.impressions[shown],
+            contexts=message.contexts[shown],
+            clicks=message.clicks[clicked],
+            invalid=message.invalid[invalid],
+            held_letters=[each for each in message.held_letters if (each.source, each.offset) in origins],
+        )
 
     def advance(self, parts: Table) -> int:
         """Note a round, and return how many offsets it leaps over."""

@@ -30,8 +30,8 @@ class _Causes(logging.Handler):
 
 def connect(client_type: Any, kafka: KafkaConfig, **options: Any) -> Any:
     library_log, causes = logging.getLogger("kafka"), _Causes()
-    library_log.setLevel(logging.WARNING)  # at DEBUG it prints credentials
-    private.speed_up()
+    if library_log.getEffectiveLevel() < logging.INFO:
+        library_log.setLevel(logging.INFO)  # at DEBUG it prints credentials
     library_log.addHandler(causes)
     try:
         client = client_type(

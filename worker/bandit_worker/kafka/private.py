@@ -98,7 +98,7 @@ class _Frame(KafkaBytes):  # type: ignore[misc]
 
 
 def speed_up() -> None:
-    """These affect the whole process.
+    """These affect the whole process, so they are for the worker and not for a library user.
 
     The library reads sockets 4 KiB at a time, copies each response twice before decoding it, and gzips
     at the slowest level.

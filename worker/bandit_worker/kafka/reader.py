@@ -41,6 +41,7 @@ def _wrap(fetched: bytes, offset: int, aborted: list[tuple[int, int]]) -> _RawFe
 
 class BatchReader:
     def __init__(self, kafka: KafkaConfig, **options: Any) -> None:
+        private.speed_up()
         self._consumer = connect(
             KafkaConsumer,
             kafka,

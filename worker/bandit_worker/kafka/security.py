@@ -2,13 +2,12 @@
 
 import pkgutil
 import ssl
-from pathlib import Path
 from typing import Any
 
 from kafka.net.sasl.oauth import AbstractTokenProvider
-from pydantic import SecretStr
 
 from bandit_worker.config.kafka import KafkaConfig
+from bandit_worker.config.secrets import read_secret
 from bandit_worker.errors import ConfigError
 
 
@@ -30,16 +29,6 @@ class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
             raise ConfigError(f"The token provider {self._name} raised {type(error).__name__}.") from None
 
 
-def _secret(key: str, value: SecretStr | None, file: Path | None) -> str | None:
-    if file is None:
-        return value.get_secret_value() if value else None
-    try:
-        return file.read_text(encoding="utf-8-sig").rstrip("\r\n")
-    except (OSError, UnicodeDecodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise ConfigError(f"kafka.{key}_file: cannot read {file}: {reason}.") from None
-
-
 def _tls_context(kafka: KafkaConfig) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=kafka.ssl_cafile)
@@ -49,7 +38,7 @@ def _tls_context(kafka: KafkaConfig) -> ssl.SSLContext:
         ) from None
     if kafka.ssl_certfile:
         # Never None, which would make OpenSSL ask for it on the terminal.
-        password = _secret("ssl_password", kafka.ssl_password, kafka.ssl_password_file) or ""
+        password = read_secret("kafka.ssl_password", kafka.ssl_password, kafka.ssl_password_file) or ""
         try:
             context.load_cert_chain(kafka.ssl_certfile, kafka.ssl_keyfile, password)
         except OSError as error:
@@ -67,6 +56,8 @@ def security_options(kafka: KafkaConfig) -> dict[str, Any]:
         "ssl_context": _tls_context(kafka) if "SSL" in kafka.security_protocol else None,
         "sasl_mechanism": kafka.sasl_mechanism,
         "sasl_plain_username": kafka.sasl_username,
-        "sasl_plain_password": _secret("sasl_password", kafka.sasl_password, kafka.sasl_password_file),
+        "sasl_plain_password": read_secret(
+            "kafka.sasl_password", kafka.sasl_password, kafka.sasl_password_file
+        ),
         "sasl_oauth_token_provider": _TokenProvider(provider) if provider else None,
     }

@@ -38,6 +38,9 @@ class KafkaWriter:
         time_ms = None if has_time else -1  # None is now
         self._write(self._plain, partition.topic, value, partition=partition.partition, timestamp_ms=time_ms)
 
+    def send_anywhere(self, topic: str, value: bytes) -> None:
+        self._write(self._plain, topic, value)
+
     def publish(self, topic: str, value: bytes, key: bytes | None = None) -> None:
         self._write(self._gzipped, topic, value, key=key, headers=self._signature)
 

@@ -5,19 +5,24 @@ from datetime import datetime
 import numpy as np
 from pydantic import TypeAdapter
 
+from bandit_worker.columns.kernel import Floats
 from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.contextual.scoring import DRAWS
 from bandit_worker.formats.snapshot import IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS
 from bandit_worker.join.attribution import EARLY
-from bandit_worker.learn.allocation import allocate
+from bandit_worker.learn.allocation import Allocation, allocate
 from bandit_worker.learn.delay import arrived_shares
 from bandit_worker.learn.experiment import Experiment
-from bandit_worker.learn.history import extents, traffic_shares
+from bandit_worker.learn.history import by_position, extents, traffic_shares
 from bandit_worker.learn.lift import measure_lift
 from bandit_worker.learn.regret import estimated_regret
+from bandit_worker.learn.reservoir import Reservoir
 from bandit_worker.messages.policy import ArmPolicy, Policy, Verdict
 from bandit_worker.models.observations import Observations
-from bandit_worker.policies import rule_named
+from bandit_worker.models.visibility import visibility
+from bandit_worker.policies import Rule, rule_named
 from bandit_worker.policies.contest import Contest
+from bandit_worker.policies.contextual import ContextualRule
 from bandit_worker.units import NEVER, SECOND, micros
 
 _ARMS = TypeAdapter(list[ArmPolicy])
@@ -40,25 +45,56 @@ class Assessment:
         history, window = experiment.state.history, micros(settings.attribution_window)
         self._first, self._last = extents(history.epochs)
         self._arrived = arrived_shares(history.delays, self._first, self._last, click_clock, window)
-        seen, self._rule = self._observations(), rule_named(settings.policy)
+        self._shown = by_position(history, IMPRESSION_SUMS)
+        self._visibility = self._measure_visibility()
+        learner = experiment.context_learner(now, click_clock)
+        self._context = (Reservoir(learner.state), learner.fit()) if learner else None
+        self._rule: Rule
+        if self._context:
+            reservoir, fit = self._context
+            self._rule = ContextualRule(settings, fit.features, fit.estimate, reservoir.newest_values(DRAWS))
+            self._visibility = fit.visibility[: len(self._visibility)]
+        else:
+            self._rule = rule_named(settings.policy)
+        seen = self._observations()
         self._contest = Contest(seen, self._rule.fit(seen), np.flatnonzero(seen.served))
 
     def policy(self, name: str, version: int, published_at: datetime) -> Policy:
-        state, contest = self._experiment.state, self._contest
-        shown = state.history.sums[:, :, IMPRESSION_SUMS]
+        history = self._experiment.state.history
+        allocation = allocate(self._rule, self._contest, self._experiment.is_warming_up(self._now))
         return Policy(
             experiment=name,
             version=version,
             published_at=published_at,
             policy=self._settings.policy,
-            arms=self._arms(),
-            estimated_regret=estimated_regret(
-                shown, contest.fit.past_means, self._first, self._last, state.arms
-            ),
-            verdict=self._verdict(),
+            arms=self._arms(allocation),
+            estimated_regret=self._regret(),
+            verdict=None if self._context else self._verdict(),
             holdout=self._settings.holdout,
-            lift=measure_lift(state.history, self._arrived) if state.history.holdout.any() else None,
+            lift=measure_lift(history, self._arrived) if history.holdout.any() else None,
+            uniform_share=allocation.uniform_share,
+            visibility=self._visibility.tolist() if len(self._visibility) > 1 else [],
+            model=self._rule.model if isinstance(self._rule, ContextualRule) else None,
         )
+
+    def _measure_visibility(self) -> Floats:
+        history = self._experiment.state.history
+        rewards, squares = history.sums[:, :, REWARD_SUMS].sum(), history.sums[:, :, SQUARE_SUMS].sum()
+        if self._shown.shape[2] == 1 or rewards <= 0:
+            return np.ones(self._shown.shape[2])
+        clicks = by_position(history, REWARD_SUMS).sum(axis=0).clip(0) * rewards / squares
+        return visibility(np.tensordot(self._arrived, self._shown, 1), clicks)
+
+    def _regret(self) -> float:
+        arms = self._experiment.state.arms
+        if self._context:
+            reservoir, fit = self._context
+            coefficients = fit.estimate.coefficients
+            return reservoir.regret(
+                fit.encoder, coefficients, self._settings.is_logistic, fit.visibility, arms
+            )
+        means = self._contest.fit.past_means
+        return estimated_regret(self._shown, self._visibility, means, self._first, self._last, arms)
 
     def _observations(self) -> Observations:
         settings, state = self._settings, self._experiment.state
@@ -73,14 +109,14 @@ class Assessment:
         for column, name in enumerate(state.names if settings.priors else ()):
             if prior := settings.priors.get(name):
                 priors[column] = prior.mean, prior.impressions
-        sums = state.history.sums
+        sums, noticed = state.history.sums, self._shown @ self._visibility
         return Observations(
             settings=settings,
             arms=state.names,
             served=self._experiment.served,
             ages=ages,
-            impressions=sums[:, :, IMPRESSION_SUMS] * memory[:, None],
-            exposure=sums[:, :, IMPRESSION_SUMS] * (memory * self._arrived)[:, None],
+            impressions=noticed * memory[:, None],
+            exposure=noticed * (memory * self._arrived)[:, None],
             reward=sums[:, :, REWARD_SUMS] * heard[:, None],
             squares=sums[:, :, SQUARE_SUMS] * heard[:, None],
             clicks=float(heard @ state.history.delays.sum(axis=1)),
@@ -88,12 +124,13 @@ class Assessment:
             prior_impressions=priors[:, 1],
         )
 
-    def _arms(self) -> list[ArmPolicy]:
+    def _arms(self, allocation: Allocation) -> list[ArmPolicy]:
         state, contest = self._experiment.state, self._contest
         posterior = contest.fit.posterior
         distinct, which = posterior.distinct()
         weights, p_best = np.zeros((2, len(posterior)))
-        weights[contest.arms] = allocate(self._rule, contest, self._experiment.is_warming_up(self._now))
+        weights[contest.arms] = allocation.weights
+        scores = {} if allocation.scores is None else dict(zip(contest.arms, allocation.scores, strict=True))
         p_best[contest.arms] = contest.race.p_best
         columns = {
             "arm": state.names,
@@ -103,6 +140,7 @@ class Assessment:
             "interval": np.column_stack([distinct.quantile(0.025), distinct.quantile(0.975)])[which].tolist(),
             "p_best": p_best.tolist(),
             "traffic_share": traffic_shares(state.history, self._now).tolist(),
+            "score": list(map(scores.get, range(len(posterior)))),
             "posterior": posterior.describe(),
         }
         arms = _ARMS.validate_python(

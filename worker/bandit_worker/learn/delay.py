@@ -23,7 +23,11 @@ def delay_curve(delays: Floats, youngest_ages: Ints) -> Floats:
 
 def arrived_shares(delays: Floats, first: Ints, last: Ints, click_clock: int, window: int) -> Floats:
     """For each epoch, the share of its clicks expected by now. Exactly 1 once its windows have closed."""
-    curve = delay_curve(delays, click_clock - last)
-    ages = (click_clock - last)[:, None] + (last - first)[:, None] * _WITHIN_EPOCH
+    return shares_by_curve(delay_curve(delays, click_clock - last), first, last, click_clock, window)
+
+
+def shares_by_curve(curve: Floats, first: Ints, last: Ints, click_clock: int, window: int) -> Floats:
+    points = _WITHIN_EPOCH if (last > first).any() else _WITHIN_EPOCH[:1]
+    ages = (click_clock - last)[:, None] + (last - first)[:, None] * points
     shares = np.interp(ages, np.minimum(DELAY_EDGES, window), curve)
     return np.asarray(np.where(ages >= window, 1.0, np.where(ages < 0, 0.0, shares)).mean(axis=1))

@@ -7,8 +7,10 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate
 from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.formats.evidence import Samples
 from bandit_worker.formats.snapshot import ARM, ExperimentState
-from bandit_worker.learn import roster
+from bandit_worker.learn import context_model, roster
+from bandit_worker.learn.context_model import Conditions, ContextLearner
 from bandit_worker.learn.history import empty_history, extents, with_cells
 from bandit_worker.units import FOREVER, NEVER, micros
 
@@ -24,6 +26,7 @@ class Cells(NamedTuple):
     impression_arms: Ints
     clicks: Table
     click_arms: Ints
+    samples: Samples
 
 
 class Experiment:
@@ -54,10 +57,14 @@ class Experiment:
     def configure(self, settings: ExperimentConfig | None, now: int) -> None:
         self.settings = settings
         if settings:
+            if settings.model_key != (self.state.context.model_key if self.state.context else 0):
+                self.state.context = (
+                    context_model.new_state(settings, len(self)) if settings.is_contextual else None
+                )
             self._add_arms(list(roster.named_arms(settings)))
             self._review(now)
 
-    def add(self, cells: Cells, now: int, spare_arms: int) -> int:
+    def add(self, cells: Cells, now: int, click_clock: int, spare_arms: int) -> int:
         """Learn from the cells, and return how many events were left out of the totals for lack of room."""
         columns, untracked = self._make_room(cells, spare_arms)
         arms = self.state.arms
@@ -77,8 +84,25 @@ class Experiment:
         np.add.at(arms["reward"], clicked, clicks["reward"])
         if len(impressions) or len(clicks):
             self.state.history = with_cells(self.state.history, now, impressions, shown, clicks, clicked)
+        if len(cells.samples.rows) and (learner := self.context_learner(now, click_clock)) and self.settings:
+            # Contexts that were read under another config mean other things.
+            samples = cells.samples.take(
+                np.flatnonzero(cells.samples.values[:, 0] == self.settings.features_key)
+            )
+            if len(samples.rows):
+                learner.add(
+                    Samples(samples.rows, samples.values[:, 1 : 1 + len(self.settings.features)]).renumbered(
+                        columns
+                    )
+                )
         self._review(now)
         return untracked
+
+    def context_learner(self, now: int, click_clock: int) -> ContextLearner | None:
+        state, settings = self.state, self.settings
+        if state.context is None or settings is None:
+            return None
+        return ContextLearner(state.context, settings, Conditions(state.history, settings, now, click_clock))
 
     def _make_room(self, cells: Cells, spare_arms: int) -> tuple[Ints, int]:
         """Each named arm's column, or -1 if it is not tracked; and the events of the arms that made way."""
@@ -104,12 +128,18 @@ class Experiment:
             state.names += new
             state.arms = concatenate([state.arms, _UNSEEN_ARM.repeat(len(new))], ARM)
             state.history.sums = np.pad(state.history.sums, ((0, 0), (0, len(new)), (0, 0)))
+            state.history.positions = np.pad(state.history.positions, ((0, 0), (0, len(new)), (0, 0), (0, 0)))
+            if state.context:
+                context_model.add_arms(state.context, len(new))
 
     def _keep_arms(self, keep: Bools) -> None:
         state = self.state
         if not keep.all():
             state.names, state.arms = list(compress(state.names, keep)), state.arms[keep]
             state.history.sums = np.ascontiguousarray(state.history.sums[:, keep])
+            state.history.positions = np.ascontiguousarray(state.history.positions[:, keep])
+            if state.context:
+                context_model.keep_arms(state.context, keep)
 
     def _review(self, now: int) -> None:
         """Work out which arms may be served now."""

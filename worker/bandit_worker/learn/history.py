@@ -8,7 +8,14 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Floats, Ints, Table, kernel
 from bandit_worker.formats.evidence import DELAY_EDGES
-from bandit_worker.formats.snapshot import EPOCH, IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS, HistoryState
+from bandit_worker.formats.snapshot import (
+    EPOCH,
+    IMPRESSION_SUMS,
+    REWARD_SUMS,
+    SQUARE_SUMS,
+    HistoryState,
+    position_class,
+)
 from bandit_worker.units import FOREVER, MINUTE, NEVER
 
 # An epoch is at most an eighth as wide as it is old, which makes about 150 of them for a year.
@@ -19,7 +26,11 @@ _RECENT_SPAN, _RECENT_IMPRESSIONS = MINUTE, 1000
 
 def empty_history() -> HistoryState:
     return HistoryState(
-        np.empty(0, EPOCH), np.zeros((0, 0, 3)), np.zeros((0, 3)), np.zeros((0, len(DELAY_EDGES)))
+        np.empty(0, EPOCH),
+        np.zeros((0, 0, 3)),
+        np.zeros((0, 3)),
+        np.zeros((0, len(DELAY_EDGES))),
+        np.zeros((0, 0, 0, 2)),
     )
 
 
@@ -42,16 +53,40 @@ def with_cells(
 
     def moved(array: Floats) -> Floats:
         target = np.zeros((len(epochs), *array.shape[1:]))
-        _add_rows(array.reshape(len(array), target[0].size), old_homes, target.reshape(len(epochs), -1))
+        _add_rows(
+            array.reshape(len(array), target[0].size), old_homes, target.reshape(len(epochs), target[0].size)
+        )
         return target
 
-    merged = HistoryState(epochs, moved(history.sums), moved(history.holdout), moved(history.delays))
+    merged = HistoryState(
+        epochs, moved(history.sums), moved(history.holdout), moved(history.delays), moved(history.positions)
+    )
     for where, times in ((old_homes, old), (shown_in, impressions)):
         np.minimum.at(epochs["first"], where, times["first"])
         np.maximum.at(epochs["last"], where, times["last"])
     _add_impressions(impressions, shown_in, impression_arms, merged.sums, merged.holdout)
     _add_clicks(clicks, clicked_in, click_arms, merged.sums, merged.holdout, merged.delays)
+    _add_positions(merged, IMPRESSION_SUMS, impressions, "impressions", shown_in, impression_arms)
+    _add_positions(merged, REWARD_SUMS, clicks, "reward", clicked_in, click_arms)
     return merged
+
+
+def _add_positions(
+    history: HistoryState, kind: int, cells: Table, field: str, epochs: Ints, arms: Ints
+) -> None:
+    if (lower := cells["position"] > 1).any():
+        classes = position_class(cells["position"][lower])
+        if (missing := classes.max() - history.positions.shape[2]) > 0:
+            history.positions = np.pad(history.positions, ((0, 0), (0, 0), (0, missing), (0, 0)))
+        np.add.at(
+            history.positions[..., kind], (epochs[lower], arms[lower], classes - 1), cells[field][lower]
+        )
+
+
+def by_position(history: HistoryState, kind: int) -> Floats:
+    """[epoch, arm, position class] impressions or rewards."""
+    lower = history.positions[..., kind]
+    return np.concatenate([history.sums[..., kind, None] - lower.sum(axis=2, keepdims=True), lower], axis=2)
 
 
 def extents(epochs: Table) -> tuple[Ints, Ints]:

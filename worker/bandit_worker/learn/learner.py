@@ -5,12 +5,9 @@ from datetime import datetime
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Ints, Table, concatenate
 from bandit_worker.config import Config
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.formats.evidence import (
-    CLICK_CELL,
-    IMPRESSION_CELL,
     Configure,
     Evidence,
     LearnerInput,
@@ -19,13 +16,14 @@ from bandit_worker.formats.evidence import (
 from bandit_worker.formats.outcomes import CLICKS, IMPRESSIONS, OUTCOMES
 from bandit_worker.formats.snapshot import SHARD, Snapshot
 from bandit_worker.learn.assessment import Assessment
-from bandit_worker.learn.experiment import Cells, Experiment
+from bandit_worker.learn.experiment import Experiment
+from bandit_worker.learn.sorting import cells_by_experiment
 from bandit_worker.limits import MAX_ARMS_IN_ALL
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.status import ClickCounts, EventCounts, ImpressionCounts, Tally
 from bandit_worker.units import NEVER
 
-_INBOX_BYTES = 32 << 20
+_INBOX_BYTES, _MESSAGE_BYTES = 32 << 20, 2048
 
 
 def configure_record(config: Config, revision: int) -> Configure:
@@ -125,8 +123,9 @@ class Learner:
         shard["lost_offsets"] += evidence.lost_offsets
         self._state.counts += evidence.counts
         self._inbox.append(evidence)
+        arrays = (evidence.impressions, evidence.clicks, evidence.samples.rows, evidence.samples.values)
         self._inbox_bytes += (
-            evidence.impressions.nbytes + evidence.clicks.nbytes + len(evidence.names.encoded) + 2048
+            sum(each.nbytes for each in arrays) + len(evidence.names.encoded) + _MESSAGE_BYTES
         )
         self.has_news = True
         if self._inbox_bytes > _INBOX_BYTES:
@@ -145,62 +144,22 @@ class Learner:
         """Move the inbox into the experiments. Evidence waits there because one large step is cheaper."""
         if not self._inbox:
             return
-        inbox, self._inbox, self._inbox_bytes = self._inbox, [], 0
+        state, inbox, self._inbox, self._inbox_bytes = self._state, self._inbox, [], 0
         self._advance_clocks(max(each.frontier for each in inbox))
-        impressions = concatenate([each.impressions for each in inbox], IMPRESSION_CELL)
-        clicks = concatenate([each.clicks for each in inbox], CLICK_CELL)
-        keys, arms = np.unique(np.concatenate([impressions["arm"], clicks["arm"]]), return_inverse=True)
-        for evidence in inbox if not all(map(self._arm_names.__contains__, keys.tolist())) else ():
-            if not all(map(self._arm_names.__contains__, evidence.names.keys.tolist())):
-                self._arm_names |= evidence.names.decode()
-
         spare_arms = MAX_ARMS_IN_ALL - sum(map(len, self._experiments.values()))
-        for name, cells in self._by_experiment(
-            keys, impressions, arms[: len(impressions)], clicks, arms[len(impressions) :]
-        ):
+        for name, cells in cells_by_experiment(inbox, self._arm_names):
             if name is None:  # clicks on arms that made way for others
-                self._state.untracked_events += int(cells.clicks["clicks"].sum())
+                state.untracked_events += int(cells.clicks["clicks"].sum())
                 continue
             experiment = self._experiments[name]
-            spare_arms += len(experiment)
-            self._state.untracked_events += experiment.add(
-                cells, self._state.frontier, max(spare_arms - len(experiment), 0)
+            arms_before = len(experiment)
+            state.untracked_events += experiment.add(
+                cells, state.frontier, state.click_clock, max(spare_arms, 0)
             )
-            spare_arms -= len(experiment)
+            spare_arms -= len(experiment) - arms_before
             self.changed.add(name)
         if len(self._arm_names) > 2 * MAX_ARMS_IN_ALL:
             self._index_arms()
-
-    def _by_experiment(
-        self, keys: Ints, impressions: Table, impression_arms: Ints, clicks: Table, click_arms: Ints
-    ) -> list[tuple[str | None, Cells]]:
-        members: dict[str | None, list[tuple[int, str]]] = defaultdict(list)
-        for index, key in enumerate(keys.tolist()):
-            experiment, arm = self._arm_names.get(key, (None, ""))
-            members[experiment].append((index, arm))
-        group, place = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
-        indexes = [[index for index, _ in each] for each in members.values()]
-        for number, each in enumerate(indexes):
-            group[each], place[each] = number, np.arange(len(each))
-
-        def parts(cells: Table, arms: Ints) -> list[tuple[Table, Ints]]:
-            order = np.argsort(group[arms], kind="stable")
-            cuts = np.searchsorted(group[arms[order]], np.arange(1, len(members)))
-            return list(
-                zip(np.split(cells.take(order), cuts), np.split(place[arms[order]], cuts), strict=True)
-            )
-
-        tables = zip(
-            members.items(),
-            indexes,
-            parts(impressions, impression_arms),
-            parts(clicks, click_arms),
-            strict=False,
-        )
-        return [
-            (name, Cells(keys[own], [arm for _, arm in arms], *shown, *clicked))
-            for (name, arms), own, shown, clicked in tables
-        ]
 
     def _advance_clocks(self, frontier: int) -> None:
         state = self._state

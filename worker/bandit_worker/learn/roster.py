@@ -53,7 +53,13 @@ def listed_arms(names: list[str], arms: Table, absent: Floats, settings: Experim
 
 
 def room_for_arms(settings: ExperimentConfig | None) -> int:
-    return len(settings.arms) + MAX_UNLISTED_ARMS if settings and settings.arms else MAX_ARMS
+    if settings is None:
+        return MAX_ARMS
+    return (
+        len(settings.arms) + min(MAX_UNLISTED_ARMS, settings.most_arms)
+        if settings.arms
+        else settings.most_arms
+    )
 
 
 def survivors(names: list[str], impressions: Table, settings: ExperimentConfig | None, room: int) -> Bools:

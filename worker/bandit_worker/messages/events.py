@@ -37,6 +37,7 @@ Id = Annotated[
 Name = Annotated[
     str, Field(max_length=MAX_NAME_LENGTH), BeforeValidator(as_text), _text_or_integer(MAX_NAME_LENGTH)
 ]
+RewardValue = Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD, allow_inf_nan=False)]
 Feature = Annotated[bool | int | float | str | None, BeforeValidator(_scalar)]
 
 
@@ -69,7 +70,7 @@ class Impression(_Event):
 class Click(_Event):
     """A reward for an impression. Unknown fields are ignored, and null is the same as absent."""
 
-    reward: Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD, allow_inf_nan=False)] | None = None
+    reward: RewardValue | None = None
     """1 if absent."""
     click_id: Id | None = None
     """Without it, two clicks with the same impression, time and reward are one."""

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from bandit_worker.messages.model import ContextModel
 from bandit_worker.messages.versioned import Model, Versioned
 
 
@@ -51,6 +52,8 @@ class ArmPolicy(Model):
     """The posterior probability of being the best arm that may be served."""
     traffic_share: float = 0.0
     """This arm's share of recent impressions, as observed."""
+    score: float | None = None
+    """What a deterministic policy ranks the arms by. The others rank by draws from the posteriors."""
     posterior: Annotated[BetaPosterior | GammaPosterior | StudentPosterior, Field(discriminator="family")]
 
 
@@ -89,3 +92,9 @@ class Policy(Versioned):
     holdout: float = 0.0
     """The uniform share that the weights include. docs/policies.md says how to mark its impressions."""
     lift: Lift | None = None
+    uniform_share: float = 0.0
+    """The share of decisions that is uniformly random: the floor, the holdout, epsilon or the warm-up."""
+    visibility: list[float] = Field(default_factory=list)
+    """How much each position multiplies the reward, from the first. Empty without positions."""
+    model: ContextModel | None = None
+    """For a contextual policy."""

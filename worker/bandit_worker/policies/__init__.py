@@ -1,6 +1,7 @@
 """How beliefs about arms become traffic shares.
 
-A policy is one module here, named in `PolicyName`, with the two functions of `Rule`.
+A policy is one module here, named in `PolicyName`, with the two functions of `Rule`. One that ranks arms
+by a score, and not by draws, also has `scores(contest)`.
 """
 
 from importlib import import_module

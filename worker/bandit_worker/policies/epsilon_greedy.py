@@ -4,9 +4,13 @@ from bandit_worker.columns.kernel import Floats
 from bandit_worker.models.conjugate import fit
 from bandit_worker.policies.contest import Contest, split_among_highest
 
-__all__ = ["fit", "shares"]
+__all__ = ["fit", "scores", "shares"]
 
 
 def shares(contest: Contest) -> Floats:
     epsilon = contest.observations.settings.epsilon
-    return (1 - epsilon) * split_among_highest(contest.posterior.mean()) + epsilon / len(contest.arms)
+    return (1 - epsilon) * split_among_highest(scores(contest)) + epsilon / len(contest.arms)
+
+
+def scores(contest: Contest) -> Floats:
+    return contest.posterior.mean()

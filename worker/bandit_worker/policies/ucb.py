@@ -6,16 +6,20 @@ from bandit_worker.columns.kernel import Floats
 from bandit_worker.models.conjugate import fit, spread
 from bandit_worker.policies.contest import Contest, split_among_highest
 
-__all__ = ["fit", "shares"]
+__all__ = ["fit", "scores", "shares"]
+
+_UNTRIED = 1e300  # JSON has no infinity
 
 
 def shares(contest: Contest) -> Floats:
+    return split_among_highest(scores(contest))
+
+
+def scores(contest: Contest) -> Floats:
     seen = contest.observations
     # Open windows count in full, or an arm would keep its bonus until its clicks came in.
     shown = (seen.impressions.sum(axis=0) + seen.prior_impressions)[contest.arms]
-    if not shown.all():
-        return split_among_highest(-shown)
     # The formula is for rewards in [0, 1], whose standard deviation is at most a half.
     scale = 1.0 if seen.settings.reward == "bernoulli" else 2 * np.sqrt(spread(seen).variance)
-    bonus = scale * np.sqrt(2 * np.log(max(shown.sum(), 1)) / shown)
-    return split_among_highest(contest.posterior.mean() + bonus)
+    bonus = scale * np.sqrt(2 * np.log(max(shown.sum(), 1)) / np.maximum(shown, 1e-100))
+    return np.where(shown > 0, contest.posterior.mean() + bonus, _UNTRIED)

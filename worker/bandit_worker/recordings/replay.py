@@ -52,6 +52,11 @@ def _in_time_order(rows: Rows, lateness: int) -> Iterator[dict[Stream, Rows]]:
         names = {key: rows.names[key] for key in np.unique(shown["arm"]).tolist()}
         letters = [held[offset] for offset in clicks["offset"][clicks["reward"] < 0].tolist()]
         yield {
-            "impressions": Rows(impressions=shown, names=names, invalid=rows.invalid[: 0 if start else None]),
+            "impressions": Rows(
+                impressions=shown,
+                contexts=rows.contexts[batch[~is_click]],
+                names=names,
+                invalid=rows.invalid[: 0 if start else None],
+            ),
             "clicks": Rows(clicks=clicks, held_letters=letters),
         }

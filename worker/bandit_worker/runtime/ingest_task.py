@@ -41,6 +41,7 @@ class IngestTask:
 
     def configure(self, config: Config) -> None:
         self._config, self._decoder = config, Decoder(config)
+        self._outbox.context_width = max(self._outbox.context_width, self._decoder.context_width)
 
     @property
     def is_busy(self) -> bool:

@@ -1,0 +1,63 @@
+"""From a context to the vector that a model multiplies."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bandit_worker.contextual.values import as_category, as_number
+from bandit_worker.messages.model import CategoryFeature, Feature, NumberFeature
+
+Floats = NDArray[np.float64]
+
+
+class Encoder:
+    """The vector is 1 (if there is an intercept), then each number, or each category's 0 or 1, in order."""
+
+    def __init__(self, features: Sequence[Feature], intercept: bool) -> None:
+        self._intercept = intercept
+        self._names = [each.name for each in features]
+        self._indexes = [
+            {name: float(at) for at, name in enumerate(each.categories)}
+            if isinstance(each, CategoryFeature)
+            else None
+            for each in features
+        ]
+        widths = [len(each) if each else 1 for each in self._indexes]
+        starts = np.cumsum([intercept, *widths], dtype=np.int64)
+        self.size = int(starts[-1])
+        self._is_number = np.array([each is None for each in self._indexes], np.bool_)
+        self._number_columns, self._category_columns = (
+            starts[:-1][self._is_number],
+            starts[:-1][~self._is_number],
+        )
+        numbers = [
+            (each.center, each.scale, each.limit or math.inf)
+            for each in features
+            if isinstance(each, NumberFeature)
+        ]
+        self._centers, self._scales, self._limits = np.array(numbers).reshape(-1, 3).T
+
+    def values(self, context: Mapping[str, object]) -> Floats:
+        """[1, feature]: each number, or each category's index, as ingest reads them. NaN is missing."""
+        found = [
+            as_number(context.get(name))
+            if indexes is None
+            else indexes.get(as_category(context.get(name)) or "")
+            for name, indexes in zip(self._names, self._indexes, strict=True)
+        ]
+        return np.array([found], dtype=np.float64)
+
+    def vectors(self, values: Floats) -> Floats:
+        vectors = np.zeros((len(values), self.size))
+        vectors[:, : int(self._intercept)] = 1
+        if len(self._number_columns):
+            numbers = (values[:, self._is_number] - self._centers) / self._scales
+            numbers[np.isnan(numbers)] = 0
+            vectors[:, self._number_columns] = np.minimum(np.maximum(numbers, -self._limits), self._limits)
+        if len(self._category_columns):
+            indexes = values[:, ~self._is_number]
+            rows, which = np.nonzero(indexes >= 0)
+            vectors[rows, self._category_columns[which] + indexes[rows, which].astype(np.int64)] = 1
+        return vectors

@@ -1,0 +1,78 @@
+"""An even sample of a contextual experiment's impressions, for questions that sums cannot answer."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from bandit_worker.columns.kernel import Floats, Ints, Table
+from bandit_worker.contextual.encoding import Encoder
+from bandit_worker.formats.evidence import Samples
+from bandit_worker.formats.snapshot import POSITION_CLASSES, ContextState, position_class
+from bandit_worker.models.regression import predict
+
+_SIZE = 4096
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class Reservoir:
+    """An impression's ticket is kept in its unused `reward`, and those with the lowest tickets stay."""
+
+    def __init__(self, state: ContextState) -> None:
+        self._state = state
+
+    @property
+    def _share_kept(self) -> float:
+        return _SIZE / max(self._state.impressions, _SIZE)
+
+    def add(self, shown: Samples) -> None:
+        state = self._state
+        # Multiples of the golden ratio fall evenly, whatever cycle the rows come in.
+        shown.rows["reward"] = (state.impressions + np.arange(len(shown.rows))) * _GOLDEN % 1
+        state.impressions += len(shown.rows)
+        old, new = (
+            each.take(np.flatnonzero(each.rows["reward"] < self._share_kept))
+            for each in (state.reservoir, shown)
+        )
+        state.reservoir = Samples.merge([old, new])
+
+    def newest_values(self, count: int) -> Floats:
+        """Repeated if there are too few, and all missing if there are none."""
+        values = self._state.reservoir.values[-count:]
+        return (
+            values[np.arange(count) % len(values)]
+            if len(values)
+            else np.full((count, values.shape[1]), np.nan)
+        )
+
+    def position_check(
+        self, encoder: Encoder, arrived: Callable[[Ints, Ints], Floats], is_logistic: bool
+    ) -> Callable[[Floats], Floats]:
+        """From coefficients to the reward that each position would have had by now, were it the first."""
+        rows, values = self._state.reservoir.rows, self._state.reservoir.values
+        classes = position_class(rows["position"])
+        if not classes.any():
+            return lambda _: np.zeros(POSITION_CLASSES)
+        vectors, exposure = encoder.vectors(values), arrived(rows["time"], rows["time"])
+
+        def expected(coefficients: Floats) -> Floats:
+            means = predict(np.einsum("ij,ij->i", vectors, coefficients[rows["arm"]]), is_logistic)
+            return np.bincount(classes, exposure * means, POSITION_CLASSES).clip(0).astype(np.float64)
+
+        return expected
+
+    def regret(
+        self, encoder: Encoder, coefficients: Floats, is_logistic: bool, visibility: Floats, arms: Table
+    ) -> float:
+        """Against the live arms that are best for each context, in their best order."""
+        rows, values = self._state.reservoir.rows, self._state.reservoir.values
+        means, times = predict(encoder.vectors(values) @ coefficients.T, is_logistic), rows["time"][:, None]
+        is_live = (arms["first_seen"] <= times) & (times <= arms["served_until"])
+        live, classes = np.where(is_live, means, -np.inf), position_class(rows["position"])
+        if classes.any():
+            best = np.sort(live)[
+                np.arange(len(rows)), -np.minimum(rows["position"], is_live.sum(axis=1)).clip(1)
+            ]
+        else:
+            best = live.max(axis=1, initial=-np.inf)
+        gaps = (best - means[np.arange(len(rows)), rows["arm"]]) * visibility[classes]
+        return max(float(gaps[np.isfinite(gaps)].sum() / self._share_kept), 0.0)

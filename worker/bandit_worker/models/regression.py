@@ -1,0 +1,118 @@
+"""Bayesian linear and logistic regression for each arm (Li et al. 2010; Chapelle and Li 2011).
+
+Both log-likelihoods are a sum over rewards, Σ r·xᵀθ, less a sum over impressions that needs no label. So
+an impression can count in part while its click may still come, and the click is added when it does.
+The impressions' sum is kept as a quadratic: exact for the linear model, Laplace's for the logistic one.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from bandit_worker.columns.kernel import Floats, Ints, kernel
+
+_LOGIT_LIMIT = 15.0
+# How far an arm's intercept and its other coefficients are expected to be from the arms' common ones,
+# as a share of the mean reward; and how many arms' worth of evidence it takes to move that.
+_INTERCEPT_SPREAD, _FEATURE_SPREAD, _SPREAD_FIRMNESS = 0.4, 0.3, 2.0
+_COMMON_SPREAD = 1.5
+
+
+class Quadratic(NamedTuple):
+    curvature: Floats
+    """[arm, entry, entry]"""
+    slope: Floats
+    """[arm, entry]"""
+
+
+class Scale(NamedTuple):
+    """What rewards are like, in the units of the score."""
+
+    level: float
+    unit: float
+    noise: float
+
+
+class Estimate(NamedTuple):
+    coefficients: Floats
+    covariances: Floats
+    spreads: Floats
+    """[entry] The prior variance of an arm's coefficient about the common one."""
+
+
+def predict(scores: Floats, is_logistic: bool) -> Floats:
+    return 1 / (1 + np.exp(-scores.clip(-_LOGIT_LIMIT, _LOGIT_LIMIT))) if is_logistic else scores
+
+
+def expand(vectors: Floats, arms: Ints, exposure: Floats, at: Floats, is_logistic: bool) -> Quadratic:
+    """The impressions' part of the negative log-likelihood, about the coefficients `at`."""
+    quadratic = Quadratic(np.zeros((*at.shape, at.shape[1])), np.zeros(at.shape))
+    _expand(vectors, np.ascontiguousarray(arms), exposure, np.ascontiguousarray(at), is_logistic, *quadratic)
+    return quadratic
+
+
+def _inverses(matrices: Floats) -> Floats:
+    return np.asarray(np.linalg.inv(matrices), np.float64)
+
+
+def ridge(quadratic: Quadratic, rewards: Floats, strength: float) -> Estimate:
+    """The textbook: every coefficient has its own prior, with mean 0 and precision `strength`."""
+    size = rewards.shape[1]
+    covariances = _inverses(quadratic.curvature + strength * np.eye(size))
+    return Estimate(
+        np.einsum("aij,aj->ai", covariances, rewards - quadratic.slope),
+        covariances,
+        np.full(size, 1 / strength),
+    )
+
+
+def first_spreads(size: int, scale: Scale) -> Floats:
+    return np.square(scale.unit * np.array([_INTERCEPT_SPREAD] + [_FEATURE_SPREAD] * (size - 1)))
+
+
+def pooled(quadratic: Quadratic, rewards: Floats, scale: Scale, spreads: Floats) -> Estimate:
+    """Arms scatter about common coefficients. It also takes a step in learning how widely (MacKay, 1992)."""
+    size, precision = len(spreads), 1 / spreads
+    covariances = _inverses(quadratic.curvature / scale.noise + np.diag(precision))
+    own = np.einsum("aij,aj->ai", covariances, (rewards - quadratic.slope) / scale.noise)
+    pulls = covariances * precision  # how far each arm follows the common coefficients
+
+    loose = 1 / (_COMMON_SPREAD * scale.unit) ** 2
+    agreement = precision[:, None] * (len(own) * np.eye(size) - pulls.sum(axis=0)) + loose * np.eye(size)
+    common = np.linalg.solve(
+        agreement, precision * own.sum(axis=0) + loose * scale.level * (np.arange(size) == 0)
+    )
+    coefficients = own + pulls @ common
+
+    known = (1 - np.einsum("aii->ai", pulls)).sum(axis=0) * (1 - 1 / len(own))
+    scatter = ((coefficients - common) ** 2).sum(axis=0)
+    learned = (_SPREAD_FIRMNESS * first_spreads(size, scale) + scatter) / (_SPREAD_FIRMNESS + known)
+    return Estimate(coefficients, covariances, learned)
+
+
+@kernel
+def _expand(
+    vectors: Floats,
+    arms: Ints,
+    exposure: Floats,
+    at: Floats,
+    is_logistic: bool,
+    curvature: Floats,
+    slope: Floats,
+) -> None:
+    for row in range(len(vectors)):
+        vector, arm, weight = vectors[row], arms[row], exposure[row]
+        if is_logistic:
+            score = 0.0
+            for entry in range(len(vector)):
+                score += vector[entry] * at[arm, entry]
+            rate = 1 / (1 + math.exp(-min(max(score, -_LOGIT_LIMIT), _LOGIT_LIMIT)))
+            for entry in range(len(vector)):
+                slope[arm, entry] += weight * rate * (1 - (1 - rate) * score) * vector[entry]
+            weight *= rate * (1 - rate)
+        for entry in range(len(vector)):
+            if vector[entry]:
+                line, factor = curvature[arm, entry], weight * vector[entry]
+                for other in range(len(vector)):
+                    line[other] += factor * vector[other]

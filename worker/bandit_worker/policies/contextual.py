@@ -1,0 +1,65 @@
+"""`lin-ucb`, `lin-ts`, `logistic-ucb` and `logistic-ts` (Li et al. 2010; Agrawal and Goyal 2013).
+
+The real choice is made for each context, from the published model. The weights are what that comes to
+over recent contexts.
+"""
+
+from typing import Literal
+
+import numpy as np
+
+from bandit_worker.columns.kernel import Floats, Ints
+from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.contextual.scoring import Scorer
+from bandit_worker.messages.model import ArmModel, ContextModel, Feature
+from bandit_worker.models.conjugate import fit
+from bandit_worker.models.regression import Estimate
+from bandit_worker.policies.contest import Contest
+
+_EXPLORATION = {"ucb": 1.0, "thompson": 0.5}
+_COEFFICIENT_DIGITS, _FACTOR_DIGITS = 10, 5
+
+
+def _rounded(rows: Floats, digits: int) -> list[list[float]]:
+    """To this many digits of each row's largest number, which keeps the message small."""
+    decimals = digits - np.ceil(np.log10(np.abs(rows).max(axis=1, keepdims=True) + 1e-290))
+    rounded: list[list[float]] = (np.round(rows * 10**decimals) / 10**decimals).tolist()
+    return rounded
+
+
+class ContextualRule:
+    fit = staticmethod(fit)
+
+    def __init__(
+        self, settings: ExperimentConfig, features: list[Feature], estimate: Estimate, recent: Floats
+    ) -> None:
+        self._settings, self._features, self._estimate, self._recent = settings, features, estimate, recent
+        self.model: ContextModel | None = None
+        """Of the arms that it was last asked to share among."""
+
+    def shares(self, contest: Contest) -> Floats:
+        self.model = self._describe(contest.observations.arms, contest.arms)
+        scorer = Scorer(self.model, seed=0)
+        return scorer.shares(*scorer.beliefs(scorer.encoder.vectors(self._recent)), slice(None))
+
+    def _describe(self, names: list[str], arms: Ints) -> ContextModel:
+        settings, covariances = self._settings, self._estimate.covariances[arms]
+        size = covariances.shape[1]
+        rounding = 1e-12 * np.einsum("aii->a", covariances)[:, None, None] * np.eye(size)
+        factors = np.linalg.cholesky(covariances + rounding)[:, *np.tril_indices(size)]
+        numbers = (
+            _rounded(self._estimate.coefficients[arms], _COEFFICIENT_DIGITS),
+            _rounded(factors, _FACTOR_DIGITS),
+        )
+        rule: Literal["ucb", "thompson"] = "ucb" if settings.policy.endswith("ucb") else "thompson"
+        return ContextModel(
+            link="logit" if settings.is_logistic else "identity",
+            rule=rule,
+            exploration=_EXPLORATION[rule] if settings.exploration is None else settings.exploration,
+            intercept=not settings.raw_features,
+            features=self._features,
+            arms=[
+                ArmModel(arm=names[arm], coefficients=coefficients, factor=factor)
+                for arm, coefficients, factor in zip(arms, *numbers, strict=True)
+            ],
+        )

@@ -1,0 +1,1 @@
+"""Decisions from a published policy, in the application or over HTTP."""

@@ -1,0 +1,113 @@
+"""One policy, made ready to decide."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bandit_worker.contextual.encoding import Floats
+from bandit_worker.contextual.scoring import DRAWS, Scorer
+from bandit_worker.errors import SelectionError
+from bandit_worker.messages.policy import ArmPolicy, BetaPosterior, GammaPosterior, Policy
+from bandit_worker.serving.lottery import Lottery
+
+_MOST_CACHED = 256
+_TABLE_CELLS, _FEWEST_RANKINGS, _MOST_RANKINGS = 100_000, 64, 1024
+# Below this, the eligible arms' weights are mostly the floor, and no longer say which of them is best.
+_TELLING_SHARE = 0.05
+
+
+def even_lottery(arms: list[str]) -> Lottery:
+    return Lottery(arms, np.full(len(arms), 1 / len(arms)), 1.0, 0.0, lambda: np.zeros((1, len(arms))))
+
+
+class Chooser:
+    """Safe across threads: all that it caches is the same whoever works it out."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._served = [arm for arm in policy.arms if arm.weight > 0]
+        self._names = [arm.arm for arm in self._served]
+        self._places = {name: place for place, name in enumerate(self._names)}
+        weights = np.array([arm.weight for arm in self._served])
+        shares = (weights - policy.uniform_share / max(len(weights), 1)).clip(0)
+        self._shares = shares / shares.sum() if shares.sum() > 1e-12 else weights
+        self._lotteries: dict[frozenset[str] | None, Lottery] = {}
+        self._scorer = Scorer(policy.model, seed=abs(policy.version)) if policy.model else None
+        # For each served arm its column in the model, or -1 if it is pinned.
+        columns = {arm.arm: column for column, arm in enumerate(policy.model.arms if policy.model else ())}
+        self._columns = np.array([columns.get(name, -1) for name in self._names], np.intp)
+        self._is_model_whole = list(columns) == self._names
+
+    def lottery(self, context: Mapping[str, object] | None, eligible: Collection[str] | None) -> Lottery:
+        if self._scorer:
+            return self._for_context(self._scorer, context or {}, eligible)
+        key = None if eligible is None else frozenset(eligible)
+        if (lottery := self._lotteries.get(key)) is None:
+            if len(self._lotteries) >= _MOST_CACHED:
+                self._lotteries.clear()
+            lottery = self._lotteries[key] = self._without_context(self._pool(eligible))
+        return lottery
+
+    def _pool(self, eligible: Collection[str] | None) -> NDArray[np.intp]:
+        pool = range(len(self._names)) if eligible is None else sorted({self._places[arm] for arm in eligible if arm in self._places})
+        if not pool:
+            raise SelectionError(
+                f"None of the eligible arms may be served in {self.policy.experiment!r}. It serves {', '.join(self._names[:20])}."
+            )
+        return np.array(pool, np.intp)
+
+    def _make(self, pool: NDArray[np.intp] | None, shares: Floats, scores: Callable[[], Floats]) -> Lottery:
+        names = self._names if pool is None else [self._names[place] for place in pool.tolist()]
+        return Lottery(names, shares, self.policy.uniform_share, min(self.policy.holdout, self.policy.uniform_share), scores)
+
+    def _without_context(self, pool: NDArray[np.intp]) -> Lottery:
+        shares = self._shares[pool]
+        if shares.sum() < _TELLING_SHARE:
+            scores = np.array([[self._served[place].score for place in pool]], np.float64)
+            scores = self._scores[:, pool] if np.isnan(scores).any() else scores
+            shares = (scores == scores.max(axis=1, keepdims=True)).sum(axis=0).astype(np.float64)
+        lottery = self._make(pool, shares / shares.sum(), lambda: self._scores[:, pool])
+        if len(pool) == len(self._names):
+            lottery.weights = [arm.weight for arm in self._served]  # equal but for rounding
+        return lottery
+
+    @cached_property
+    def _scores(self) -> Floats:
+        """[ranking, arm] draws, the same in every process that holds this version."""
+        rng = np.random.default_rng(abs(self.policy.version))
+        size = int(np.clip(_TABLE_CELLS // len(self._served), _FEWEST_RANKINGS, _MOST_RANKINGS))
+        if all(arm.score is not None for arm in self._served):
+            _, ranks = np.unique(np.array([arm.score for arm in self._served]), return_inverse=True)
+            return np.asarray(ranks + rng.random((size, len(ranks))))
+        return np.column_stack([_draws(arm, rng, size) for arm in self._served])
+
+    def _for_context(self, scorer: Scorer, context: Mapping[str, object], eligible: Collection[str] | None) -> Lottery:
+        centres, widths = scorer.beliefs(scorer.encoder.vectors(scorer.encoder.values(context)))
+        if eligible is None and self._is_model_whole:
+            every = slice(None)
+            return self._make(None, scorer.shares(centres, widths, every), lambda: scorer.draws(centres, widths, every))
+
+        pool = self._pool(eligible)
+        is_free = self._columns[pool] >= 0
+        columns, shares = self._columns[pool][is_free], self._shares[pool]
+        beliefs = (centres[:, columns], widths[:, columns], columns)
+        if len(columns):
+            shares[is_free] = max(1 - shares[~is_free].sum(), 0) * scorer.shares(*beliefs)
+
+        def scores() -> Floats:
+            drawn = np.full((DRAWS, len(pool)), -np.inf)
+            drawn[:, is_free] = scorer.draws(*beliefs)
+            return drawn
+
+        return self._make(pool, shares / shares.sum() if shares.sum() else np.full(len(pool), 1 / len(pool)), scores)
+
+
+def _draws(arm: ArmPolicy, rng: np.random.Generator, size: int) -> Floats:
+    belief = arm.posterior
+    if isinstance(belief, BetaPosterior):
+        return rng.beta(belief.alpha, belief.beta, size)
+    if isinstance(belief, GammaPosterior):
+        return rng.gamma(belief.shape, 1 / belief.rate, size)
+    return belief.location + belief.scale * rng.standard_t(belief.degrees_of_freedom, size)

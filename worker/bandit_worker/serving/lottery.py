@@ -1,0 +1,68 @@
+"""Draws an arm or a slate, and knows the exact probability of each arm at each position."""
+
+import random
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bandit_worker.contextual.encoding import Floats
+
+Rankings = NDArray[np.intp]
+
+
+class Drawn(NamedTuple):
+    arms: list[str]
+    propensities: list[float]
+    is_holdout: bool
+
+
+class Lottery:
+    """With probability `uniform` the slate is uniformly random, and with `holdout` of that it is marked.
+
+    Otherwise the first arm is drawn from `shares`, and the others follow one of a fixed set of equally
+    likely rankings. Since the set is fixed, the probabilities are sums, and not estimates.
+    """
+
+    def __init__(
+        self, arms: list[str], shares: Floats, uniform: float, holdout: float, scores: Callable[[], Floats]
+    ) -> None:
+        """`scores` returns [ranking, arm], and is called only for a slate."""
+        self.arms, self._shares, self._uniform, self._holdout, self._scores = arms, shares, uniform, holdout, scores
+        self._bounds: list[float] = shares.cumsum().tolist()
+        self.weights: list[float] = ((1 - uniform) * shares + uniform / len(arms)).clip(max=1).tolist()
+        self._slates: dict[int, tuple[Rankings, Floats]] = {}
+
+    def draw(self, length: int, ticket: float, second_ticket: float) -> Drawn:
+        """The tickets are uniform in [0, 1)."""
+        count, is_uniform = len(self.arms), ticket < self._uniform
+        if is_uniform:
+            first = int(second_ticket * count)
+        else:
+            point = (ticket - self._uniform) / (1 - self._uniform) * self._bounds[-1]
+            first = bisect_right(self._bounds, min(point, self._bounds[-1] * (1 - 1e-15)))
+        if length == 1:
+            return Drawn([self.arms[first]], [self.weights[first]], ticket < self._holdout)
+
+        rankings, chances = self._slate_chances(length)
+        order = random.Random(second_ticket).sample(range(count), length) if is_uniform else rankings[int(second_ticket * len(rankings))].tolist()
+        rest = [arm for arm in order if arm != first][: length - 1]
+        propensities = [self.weights[first], *chances[np.arange(length - 1), rest].tolist()]
+        return Drawn([self.arms[arm] for arm in (first, *rest)], propensities, ticket < self._holdout)
+
+    def _slate_chances(self, length: int) -> tuple[Rankings, Floats]:
+        """The top of each ranking, and [position from the second, arm] probabilities."""
+        if length not in self._slates:
+            count, rankings = len(self.arms), np.argsort(-self._scores(), axis=1)[:, :length]
+            # Once the first arm has been passed in a ranking, the others move up by one.
+            passed = self._shares[rankings].cumsum(axis=1)[:, :-1].clip(max=1)
+            cells = count * np.arange(length - 1)
+            sums = sum(
+                np.bincount((cells + arms).ravel(), weights.ravel(), count * (length - 1))
+                for arms, weights in ((rankings[:, :-1], 1 - passed), (rankings[:, 1:], passed))
+            )
+            chances = (1 - self._uniform) * np.reshape(sums, (-1, count)) / len(rankings) + self._uniform / count
+            self._slates[length] = rankings, chances.clip(1e-300, 1)
+        return self._slates[length]
