@@ -17,7 +17,9 @@ RESULTS = {"a": (20, 200), "b": (30, 200), "c": (5, 100)}
 KINDS = [(policy, reward) for policy in get_args(PolicyName) for reward in get_args(Reward)]
 
 
-@pytest.fixture(params=[each for each in KINDS if "logistic" not in each[0] or each[1] == "bernoulli"], ids="-".join)
+@pytest.fixture(
+    params=[each for each in KINDS if "logistic" not in each[0] or each[1] == "bernoulli"], ids="-".join
+)
 def settings(request):
     return dict(zip(("policy", "reward"), request.param, strict=True))
 

@@ -5,8 +5,11 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
-from bandit_worker import Config
+import pytest
+
+from bandit_worker import Config, Engine
 from bandit_worker.errors import LogError
+from bandit_worker.messages.events import STREAMS
 from bandit_worker.runtime.log import Clock, Partition
 from bandit_worker.runtime.status import read_status
 from bandit_worker.runtime.vitals import Vitals
@@ -15,6 +18,13 @@ from tests.support.memory_log import MemoryClient, MemoryCluster
 from tests.support.traffic import EXPERIMENTS, HOUR, MINUTE, START, encode, generate, summary
 
 NOW_US = 1_800_000_000_000_000
+_RIDGE = {
+    "policy": "lin-ucb",
+    "ridge": 1,
+    "raw_features": True,
+    "features": {"n": "number", "country": ["kr", "jp"]},
+}
+_CONTEXTUAL = Config.from_table({"experiments": EXPERIMENTS | {"banner": EXPERIMENTS["banner"] | _RIDGE}})
 
 
 class CrashError(Exception):
@@ -134,7 +144,8 @@ class World:
 
 def run_schedule(seed):
     """Returns the faults that it met."""
-    world = World(seed)
+    is_contextual = seed % 3 == 0
+    world = World(seed, _CONTEXTUAL if is_contextual else None)
     rng, kafka = world.rng, world.config.kafka
     outage = (START + HOUR, START + HOUR + 30 * MINUTE) if rng.random() < 0.3 else None
     traffic = generate(seed, 120, span=rng.choice([2, 6]) * HOUR, outage=outage)
@@ -157,6 +168,8 @@ def run_schedule(seed):
     world.settle(lambda: summary(world.status()) == expected and _last_is_highest(world.published()))
     world.idle(3)
     assert summary(world.status()) == expected
+    if is_contextual:
+        _check_model(world, traffic)
     meanings = {}
     for policy in world.published():
         assert meanings.setdefault((policy["experiment"], policy["version"]), policy) == policy
@@ -174,3 +187,14 @@ def run_schedule(seed):
 def _last_is_highest(policies):
     last = {policy["experiment"]: policy["version"] for policy in policies}
     return all(policy["version"] <= last[policy["experiment"]] for policy in policies)
+
+
+def _check_model(world, traffic):
+    """The same coefficients as from one batch without faults."""
+    engine = Engine(world.config)
+    engine.process(
+        *([each for each in traffic.events(stream) if isinstance(each, dict)] for stream in STREAMS)
+    )
+    expected = {arm.arm: arm.coefficients for arm in engine.policy("banner").model.arms}
+    for arm in world.status()["policies"][0]["model"]["arms"]:
+        assert arm["coefficients"] == pytest.approx(expected[arm["arm"]], abs=1e-8)

@@ -128,6 +128,7 @@ def generate(seed, count, span=3 * HOUR, start=START, wild=True, close=True, out
             "arm": rng.choice(["a", "b", 3]),
             "timestamp": time,
         }
+        shown["context"] = {"n": number % 7, "country": ["kr", "jp"][number % 2]}
         first = send("impressions", shown, time)
         # Repeats, sometimes in a run that lasts far longer than the window.
         for repeat in range(1, 1 + rng.choice([0] * 12 + [1, 1, 9])):
@@ -158,7 +159,13 @@ def generate(seed, count, span=3 * HOUR, start=START, wild=True, close=True, out
             )
     if wild:
         middle = start + span // 5
-        shown = {"impression_id": f"wild-{seed}", "experiment": "banner", "arm": "b", "timestamp": WILD}
+        shown = {
+            "impression_id": f"wild-{seed}",
+            "experiment": "banner",
+            "arm": "b",
+            "timestamp": WILD,
+            "context": {"n": 5},
+        }
         send("impressions", shown, middle)
         send("impressions", dict(shown), middle + span // 2)
         send(

@@ -37,7 +37,10 @@ def warm_up(config: Config) -> None:
     unpack(pack(np.zeros((2, 2), np.int64)), 2, 2)
     split(np.zeros(2, INVALID_ROW), "id_high", 2)
 
-    policies = {each.policy: {"policy": each.policy, "features": {"n": "number"}} for each in config.experiments.values()}
+    policies = {
+        each.policy: {"policy": each.policy, "features": {"n": "number"}}
+        for each in config.experiments.values()
+    }
     engine = Engine(Config.from_table({"experiments": policies}))
     for name in policies:
         events = [

@@ -128,6 +128,11 @@ class ExperimentConfig(Section):
         """A contextual model starts afresh when this changes."""
         return self.features_key and 4 * self.features_key + 2 * self.is_logistic + self.raw_features
 
+    def arm_order(self, names: list[str]) -> list[int]:
+        """As `arms` lists them, and the others by name: never in their order of arrival."""
+        places = {name: place for place, name in enumerate(self.arms or ())}
+        return sorted(range(len(names)), key=lambda at: (places.get(names[at], len(places)), names[at]))
+
     @model_validator(mode="after")
     def _check_model(self) -> Self:
         if not self.is_contextual:

@@ -55,6 +55,10 @@ class Samples(msgspec.Struct):
         return kept
 
     @staticmethod
+    def none(width: int = 0) -> "Samples":
+        return Samples(np.empty(0, SAMPLE), np.empty((0, width)))
+
+    @staticmethod
     def merge(parts: list["Samples"]) -> "Samples":
         return Samples(
             concatenate([each.rows for each in parts], SAMPLE), stack([each.values for each in parts])
@@ -75,8 +79,8 @@ class Evidence(msgspec.Struct, tag="evidence"):
     """The present, in event time."""
     impressions: Table
     clicks: Table
-    samples: Samples
     names: ArmNames
+    samples: Samples = msgspec.field(default_factory=Samples.none)
 
 
 class Tick(msgspec.Struct, tag="tick"):

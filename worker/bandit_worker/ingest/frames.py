@@ -5,6 +5,7 @@ from functools import partial
 from io import BytesIO
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel
 from pydantic_core import to_json
 
 if TYPE_CHECKING:
@@ -27,7 +28,9 @@ def as_json(rows: Any) -> list[bytes]:
     """One JSON object for each row."""
     if isinstance(rows, Iterator):
         rows = list(rows)
-    if rows is None or (isinstance(rows, list | tuple) and all(isinstance(row, dict) for row in rows)):
+    if rows is None or (
+        isinstance(rows, list | tuple) and all(isinstance(row, dict | BaseModel) for row in rows)
+    ):
         # A frame has one type for each column, which would turn one bad value into a bad column.
         return list(map(_row_json, rows or ()))
     import polars as pl  # only here, since a running worker never needs it

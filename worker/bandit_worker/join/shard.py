@@ -35,7 +35,6 @@ from bandit_worker.units import NEVER
 
 _IMPRESSION_SUMS = np.array([LEAST, GREATEST, SUM])
 _CLICK_SUMS = np.array([SUM, SUM_FLOATS, SUM_FLOATS])
-_NO_SAMPLES = Samples(np.empty(0, SAMPLE), np.empty((0, 0)))
 _BEGINNING = Checkpoint(
     start=Bookmark(0, np.empty(0, SOURCE), NEVER),
     emitted=0,
@@ -184,7 +183,7 @@ class Shard:
         """Of those impressions that have a context; with `rewards`, of the clicks on them."""
         contexts = self._memory.contexts
         if not contexts.shape[1]:
-            return _NO_SAMPLES
+            return Samples.none()
         if rewards is not None:
             places, which = np.unique(places, return_inverse=True)
             rewards = np.bincount(which, rewards, len(places)).astype(np.float64)

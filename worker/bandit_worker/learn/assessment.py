@@ -146,9 +146,7 @@ class Assessment:
         arms = _ARMS.validate_python(
             [dict(zip(columns, arm, strict=True)) for arm in zip(*columns.values(), strict=True)]
         )
-        # As the config lists them, and the others by name: never in their order of arrival.
-        places = {name: place for place, name in enumerate(self._settings.arms or ())}
-        return sorted(arms, key=lambda arm: (places.get(arm.arm, len(places)), arm.arm))
+        return [arms[at] for at in self._settings.arm_order(state.names)]
 
     def _verdict(self) -> Verdict:
         contest = self._contest

@@ -12,7 +12,7 @@ import numpy as np
 from bandit_worker.columns.kernel import Bools, Floats, Ints, Table
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.contextual.encoding import Encoder
-from bandit_worker.formats.evidence import SAMPLE, Samples
+from bandit_worker.formats.evidence import Samples
 from bandit_worker.formats.snapshot import (
     POSITION_CLASSES,
     Cohort,
@@ -67,7 +67,7 @@ class ContextFit(NamedTuple):
 
 def new_state(settings: ExperimentConfig, arms: int) -> ContextState:
     features, size = len(settings.features), settings.vector_size
-    empty = Samples(np.empty(0, SAMPLE), np.empty((0, features)))
+    empty = Samples.none(features)
     return ContextState(
         model_key=settings.model_key,
         scales=np.zeros((2, features)),

@@ -28,6 +28,8 @@ def _text_or_integer(max_length: int) -> WithJsonSchema:
 def _scalar(value: object) -> object:
     if isinstance(value, list | dict):
         raise ValueError('must be a number, string or boolean; to skip the context, map it to "" in [fields]')
+    if isinstance(value, str):
+        value.encode()  # raises on half a surrogate pair, which JSON can spell but UTF-8 cannot
     return value
 
 

@@ -68,7 +68,9 @@ def ridge(quadratic: Quadratic, rewards: Floats, strength: float) -> Estimate:
 
 
 def first_spreads(size: int, scale: Scale) -> Floats:
-    return np.square(scale.unit * np.array([_INTERCEPT_SPREAD] + [_FEATURE_SPREAD] * (size - 1)))
+    return np.array(
+        [(scale.unit * each) ** 2 for each in (_INTERCEPT_SPREAD, *[_FEATURE_SPREAD] * (size - 1))]
+    )
 
 
 def pooled(quadratic: Quadratic, rewards: Floats, scale: Scale, spreads: Floats) -> Estimate:

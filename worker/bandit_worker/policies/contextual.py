@@ -18,6 +18,7 @@ from bandit_worker.policies.contest import Contest
 
 _EXPLORATION = {"ucb": 1.0, "thompson": 0.5}
 _COEFFICIENT_DIGITS, _FACTOR_DIGITS = 10, 5
+_MOST_EXACT_NUMBERS = 60_000
 
 
 def _rounded(rows: Floats, digits: int) -> list[list[float]]:
@@ -38,19 +39,23 @@ class ContextualRule:
         """Of the arms that it was last asked to share among."""
 
     def shares(self, contest: Contest) -> Floats:
-        self.model = self._describe(contest.observations.arms, contest.arms)
-        scorer = Scorer(self.model, seed=0)
-        return scorer.shares(*scorer.beliefs(scorer.encoder.vectors(self._recent)), slice(None))
+        names = contest.observations.arms
+        order = self._settings.arm_order([names[arm] for arm in contest.arms])
+        self.model = self._describe(names, contest.arms[order])
+        scorer, shares = Scorer(self.model, seed=0), np.empty(len(order))
+        shares[order] = scorer.shares(*scorer.beliefs(scorer.encoder.vectors(self._recent)), slice(None))
+        return shares
 
     def _describe(self, names: list[str], arms: Ints) -> ContextModel:
         settings, covariances = self._settings, self._estimate.covariances[arms]
         size = covariances.shape[1]
-        rounding = 1e-12 * np.einsum("aii->a", covariances)[:, None, None] * np.eye(size)
+        rounding = 1e-14 * np.einsum("aii->a", covariances)[:, None, None] * np.eye(size)
         factors = np.linalg.cholesky(covariances + rounding)[:, *np.tril_indices(size)]
-        numbers = (
-            _rounded(self._estimate.coefficients[arms], _COEFFICIENT_DIGITS),
-            _rounded(factors, _FACTOR_DIGITS),
-        )
+        coefficients = self._estimate.coefficients[arms]
+        if settings.ridge and factors.size <= _MOST_EXACT_NUMBERS:  # it can be checked against a textbook
+            numbers = (coefficients.tolist(), factors.tolist())
+        else:
+            numbers = (_rounded(coefficients, _COEFFICIENT_DIGITS), _rounded(factors, _FACTOR_DIGITS))
         rule: Literal["ucb", "thompson"] = "ucb" if settings.policy.endswith("ucb") else "thompson"
         return ContextModel(
             link="logit" if settings.is_logistic else "identity",

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from bandit_worker.config import Config
 from bandit_worker.errors import NoPolicyError, SelectionError
-from bandit_worker.limits import MAX_ARMS, MAX_POSITION
+from bandit_worker.limits import MAX_ARMS, MAX_POSITION, MAX_REQUEST_BYTES
 from bandit_worker.messages.events import Feature, Id, Impression, Name, RewardValue
 from bandit_worker.messages.policy import Policy
 from bandit_worker.serving.guard import Guard
@@ -26,7 +26,7 @@ class _Request(BaseModel):
 class Decide(_Request):
     experiment: Name | None = None
     """Optional when the config has only one, or a default one."""
-    context: dict[str, Feature] | None = None
+    context: dict[Name, Feature] | None = None
     eligible: Annotated[list[Name], Field(max_length=MAX_ARMS)] | None = None
     unit: Id | None = None
     """A user id, for a repeatable draw."""
@@ -54,7 +54,10 @@ def _add_errors(app: FastAPI) -> None:
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         if "json" not in request.headers.get("content-type", ""):
             return JSONResponse({"detail": "Send a JSON object, with Content-Type: application/json."}, 415)
-        problems = (f"{'.'.join(map(str, each['loc'][1:] or each['loc'])):.80}: {each['msg']}" for each in error.errors()[:5])
+        problems = (
+            f"{'.'.join(map(str, each['loc'][1:] or each['loc'])):.80}: {each['msg']}"
+            for each in error.errors()[:5]
+        )
         return JSONResponse({"detail": "; ".join(problems).encode(errors="replace").decode()}, 422)
 
     @app.exception_handler(SelectionError)
@@ -67,7 +70,7 @@ def _add_errors(app: FastAPI) -> None:
 
 
 def create_app(config: Config, selector: Selector, token: str | None) -> FastAPI:
-    app = FastAPI(title="bandit-worker", version="1", redoc_url=None)
+    app = FastAPI(title="bandit-worker", version="1", redoc_url=None, max_body_size=MAX_REQUEST_BYTES)
     app.add_middleware(Guard, token=token)
     _add_errors(app)
     registry = CollectorRegistry()
@@ -94,7 +97,9 @@ def create_app(config: Config, selector: Selector, token: str | None) -> FastAPI
     @app.post("/slate", response_model=list[Impression])
     async def slate(request: DecideSlate) -> Response:
         """Choose different arms for positions 1 to `length`."""
-        shown = selector.select_slate(experiment_of(request), request.length, request.context, request.eligible, request.unit)
+        shown = selector.select_slate(
+            experiment_of(request), request.length, request.context, request.eligible, request.unit
+        )
         record(request, shown)
         return _json(shown)
 

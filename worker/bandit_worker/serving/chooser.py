@@ -1,7 +1,7 @@
 """One policy, made ready to decide."""
 
 from collections.abc import Callable, Collection, Mapping
-from functools import cached_property
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,8 @@ class Chooser:
         shares = (weights - policy.uniform_share / max(len(weights), 1)).clip(0)
         self._shares = shares / shares.sum() if shares.sum() > 1e-12 else weights
         self._lotteries: dict[frozenset[str] | None, Lottery] = {}
+        # Not a method: a lottery that pointed back here would keep old policies until a collection.
+        self._score_table = cache(partial(_score_table, self._served, abs(policy.version)))
         self._scorer = Scorer(policy.model, seed=abs(policy.version)) if policy.model else None
         # For each served arm its column in the model, or -1 if it is pinned.
         columns = {arm.arm: column for column, arm in enumerate(policy.model.arms if policy.model else ())}
@@ -51,43 +53,48 @@ class Chooser:
         return lottery
 
     def _pool(self, eligible: Collection[str] | None) -> NDArray[np.intp]:
-        pool = range(len(self._names)) if eligible is None else sorted({self._places[arm] for arm in eligible if arm in self._places})
+        pool = (
+            range(len(self._names))
+            if eligible is None
+            else sorted({self._places[arm] for arm in eligible if arm in self._places})
+        )
         if not pool:
             raise SelectionError(
-                f"None of the eligible arms may be served in {self.policy.experiment!r}. It serves {', '.join(self._names[:20])}."
+                f"None of the eligible arms may be served in {self.policy.experiment!r}. "
+                f"It serves {', '.join(self._names[:20])}."
             )
         return np.array(pool, np.intp)
 
     def _make(self, pool: NDArray[np.intp] | None, shares: Floats, scores: Callable[[], Floats]) -> Lottery:
         names = self._names if pool is None else [self._names[place] for place in pool.tolist()]
-        return Lottery(names, shares, self.policy.uniform_share, min(self.policy.holdout, self.policy.uniform_share), scores)
+        return Lottery(
+            names,
+            shares,
+            self.policy.uniform_share,
+            min(self.policy.holdout, self.policy.uniform_share),
+            scores,
+        )
 
     def _without_context(self, pool: NDArray[np.intp]) -> Lottery:
-        shares = self._shares[pool]
+        shares, table = self._shares[pool], self._score_table
         if shares.sum() < _TELLING_SHARE:
             scores = np.array([[self._served[place].score for place in pool]], np.float64)
-            scores = self._scores[:, pool] if np.isnan(scores).any() else scores
+            scores = table()[:, pool] if np.isnan(scores).any() else scores
             shares = (scores == scores.max(axis=1, keepdims=True)).sum(axis=0).astype(np.float64)
-        lottery = self._make(pool, shares / shares.sum(), lambda: self._scores[:, pool])
+        lottery = self._make(pool, shares / shares.sum(), lambda: table()[:, pool])
         if len(pool) == len(self._names):
             lottery.weights = [arm.weight for arm in self._served]  # equal but for rounding
         return lottery
 
-    @cached_property
-    def _scores(self) -> Floats:
-        """[ranking, arm] draws, the same in every process that holds this version."""
-        rng = np.random.default_rng(abs(self.policy.version))
-        size = int(np.clip(_TABLE_CELLS // len(self._served), _FEWEST_RANKINGS, _MOST_RANKINGS))
-        if all(arm.score is not None for arm in self._served):
-            _, ranks = np.unique(np.array([arm.score for arm in self._served]), return_inverse=True)
-            return np.asarray(ranks + rng.random((size, len(ranks))))
-        return np.column_stack([_draws(arm, rng, size) for arm in self._served])
-
-    def _for_context(self, scorer: Scorer, context: Mapping[str, object], eligible: Collection[str] | None) -> Lottery:
+    def _for_context(
+        self, scorer: Scorer, context: Mapping[str, object], eligible: Collection[str] | None
+    ) -> Lottery:
         centres, widths = scorer.beliefs(scorer.encoder.vectors(scorer.encoder.values(context)))
         if eligible is None and self._is_model_whole:
             every = slice(None)
-            return self._make(None, scorer.shares(centres, widths, every), lambda: scorer.draws(centres, widths, every))
+            return self._make(
+                None, scorer.shares(centres, widths, every), lambda: scorer.draws(centres, widths, every)
+            )
 
         pool = self._pool(eligible)
         is_free = self._columns[pool] >= 0
@@ -101,7 +108,19 @@ class Chooser:
             drawn[:, is_free] = scorer.draws(*beliefs)
             return drawn
 
-        return self._make(pool, shares / shares.sum() if shares.sum() else np.full(len(pool), 1 / len(pool)), scores)
+        return self._make(
+            pool, shares / shares.sum() if shares.sum() else np.full(len(pool), 1 / len(pool)), scores
+        )
+
+
+def _score_table(served: list[ArmPolicy], seed: int) -> Floats:
+    """[ranking, arm] draws, the same in every process that holds this version."""
+    rng = np.random.default_rng(seed)
+    size = int(np.clip(_TABLE_CELLS // len(served), _FEWEST_RANKINGS, _MOST_RANKINGS))
+    if all(arm.score is not None for arm in served):
+        _, ranks = np.unique(np.array([arm.score for arm in served]), return_inverse=True)
+        return np.asarray(ranks + rng.random((size, len(ranks))))
+    return np.column_stack([_draws(arm, rng, size) for arm in served])
 
 
 def _draws(arm: ArmPolicy, rng: np.random.Generator, size: int) -> Floats:

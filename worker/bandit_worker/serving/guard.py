@@ -1,18 +1,14 @@
-"""What a request must pass before the API sees it: the token, the host and the size."""
+"""What a request must pass before the API sees it: the token, or without one the host."""
 
 import hmac
 from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-from bandit_worker.limits import MAX_REQUEST_BYTES
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 _OPEN_PATHS = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json"})
-_TOO_LARGE = f"A request may have at most {MAX_REQUEST_BYTES:,} bytes."
 
 
 def is_loopback(host: str) -> bool:
@@ -39,26 +35,16 @@ class Guard:
             status, text = refusal
             challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else None
             return await JSONResponse({"detail": text}, status, challenge)(scope, receive, send)
-        size = 0
-
-        async def bounded() -> Message:
-            nonlocal size
-            message = await receive()
-            size += len(message.get("body", b""))
-            if size > MAX_REQUEST_BYTES:
-                raise HTTPException(413, _TOO_LARGE)
-            return message
-
-        return await self._app(scope, bounded, send)
+        return await self._app(scope, receive, send)
 
     def _refusal(self, path: str, headers: dict[bytes, bytes]) -> tuple[int, str] | None:
         if self._token:
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-            if path not in _OPEN_PATHS and not (scheme.lower() == b"bearer" and hmac.compare_digest(token, self._token)):
+            if path not in _OPEN_PATHS and not (
+                scheme.lower() == b"bearer" and hmac.compare_digest(token, self._token)
+            ):
                 return 401, "Send the token in the header Authorization: Bearer TOKEN."
         elif not _names_loopback(headers.get(b"host", b"")):
             # Or a web page could reach this server through a name that it points at loopback.
             return 403, "Without a token, only requests to localhost are served. Set BANDIT_SERVE__TOKEN."
-        if (length := headers.get(b"content-length", b"0")).isdigit() and int(length) > MAX_REQUEST_BYTES:
-            return 413, _TOO_LARGE
         return None

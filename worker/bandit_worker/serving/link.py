@@ -9,6 +9,8 @@ from collections.abc import Callable
 from itertools import islice
 from threading import Event, Lock, Thread
 
+from pydantic_core import PydanticSerializationError
+
 from bandit_worker.config import Config
 from bandit_worker.errors import BanditError, SelectionError
 from bandit_worker.kafka.store import KafkaStore
@@ -66,7 +68,9 @@ class Link:
             if (queue := self._queues.setdefault(process, fresh)) is fresh:
                 self._first_read = Event()
                 for work in (self._follow, lambda: self._deliver(fresh)):
-                    Thread(target=self._keep_trying, args=(work,), name="bandit-selector", daemon=True).start()
+                    Thread(
+                        target=self._keep_trying, args=(work,), name="bandit-selector", daemon=True
+                    ).start()
         return queue
 
     def await_first_read(self, timeout_s: float) -> None:
@@ -75,10 +79,15 @@ class Link:
     def send(self, events: list[Impression | Click]) -> bool:
         if self._is_closed:
             raise SelectionError("This selector is closed.")
-        queue, records = self.revive_after_fork(), list(map(self._writer.encode, events))
+        try:
+            queue, records = self.revive_after_fork(), list(map(self._writer.encode, events))
+        except PydanticSerializationError as error:
+            raise SelectionError(f"The event cannot be written as JSON: {error}") from None
         sizes = [len(value) for _, value in records]
         if max(sizes, default=0) > MAX_SENT_EVENT_BYTES:
-            raise SelectionError(f"An event may have at most {MAX_SENT_EVENT_BYTES:,} bytes. Send a smaller context.")
+            raise SelectionError(
+                f"An event may have at most {MAX_SENT_EVENT_BYTES:,} bytes. Send a smaller context."
+            )
         with queue.lock:
             if queue.size_bytes + sum(sizes) <= MAX_QUEUED_BYTES:
                 queue.events.extend(records)
@@ -132,7 +141,9 @@ class Link:
         try:
             self._on_policy(Policy.model_validate_json(value))
         except ValueError:
-            logger.error("A policy cannot be read, so the one before it stays. Upgrade, if a newer release wrote it.")
+            logger.error(
+                "A policy cannot be read, so the one before it stays. Upgrade, if a newer release wrote it."
+            )
 
     def _deliver(self, queue: _Queue) -> None:
         with KafkaWriter(self._config.kafka) as writer:

@@ -30,7 +30,13 @@ class Lottery:
         self, arms: list[str], shares: Floats, uniform: float, holdout: float, scores: Callable[[], Floats]
     ) -> None:
         """`scores` returns [ranking, arm], and is called only for a slate."""
-        self.arms, self._shares, self._uniform, self._holdout, self._scores = arms, shares, uniform, holdout, scores
+        self.arms, self._shares, self._uniform, self._holdout, self._scores = (
+            arms,
+            shares,
+            uniform,
+            holdout,
+            scores,
+        )
         self._bounds: list[float] = shares.cumsum().tolist()
         self.weights: list[float] = ((1 - uniform) * shares + uniform / len(arms)).clip(max=1).tolist()
         self._slates: dict[int, tuple[Rankings, Floats]] = {}
@@ -47,7 +53,11 @@ class Lottery:
             return Drawn([self.arms[first]], [self.weights[first]], ticket < self._holdout)
 
         rankings, chances = self._slate_chances(length)
-        order = random.Random(second_ticket).sample(range(count), length) if is_uniform else rankings[int(second_ticket * len(rankings))].tolist()
+        order = (
+            random.Random(second_ticket).sample(range(count), length)
+            if is_uniform
+            else rankings[int(second_ticket * len(rankings))].tolist()
+        )
         rest = [arm for arm in order if arm != first][: length - 1]
         propensities = [self.weights[first], *chances[np.arange(length - 1), rest].tolist()]
         return Drawn([self.arms[arm] for arm in (first, *rest)], propensities, ticket < self._holdout)
@@ -63,6 +73,8 @@ class Lottery:
                 np.bincount((cells + arms).ravel(), weights.ravel(), count * (length - 1))
                 for arms, weights in ((rankings[:, :-1], 1 - passed), (rankings[:, 1:], passed))
             )
-            chances = (1 - self._uniform) * np.reshape(sums, (-1, count)) / len(rankings) + self._uniform / count
+            chances = (1 - self._uniform) * np.reshape(sums, (-1, count)) / len(
+                rankings
+            ) + self._uniform / count
             self._slates[length] = rankings, chances.clip(1e-300, 1)
         return self._slates[length]

@@ -20,14 +20,24 @@ class ServingMetrics(Collector):
         self._decisions[experiment] += 1
 
     def collect(self) -> Iterator[Metric]:
-        decisions = CounterMetricFamily("bandit_serve_decisions_total", "Decisions made.", labels=["experiment"])
-        versions = GaugeMetricFamily("bandit_serve_policy_version", "The policy in use.", labels=["experiment"])
+        decisions = CounterMetricFamily(
+            "bandit_serve_decisions_total", "Decisions made.", labels=["experiment"]
+        )
+        versions = GaugeMetricFamily(
+            "bandit_serve_policy_version", "The policy in use.", labels=["experiment"]
+        )
         for experiment, count in self._decisions.items():
             decisions.add_metric([experiment], count)
             if policy := self._selector.policy(experiment):
                 versions.add_metric([experiment], policy.version)
         yield from (decisions, versions)
         if link := self._selector.link:
-            yield GaugeMetricFamily("bandit_serve_kafka_up", "1 while the policies topic is being read.", link.is_current)
-            yield GaugeMetricFamily("bandit_serve_queued_events", "Events on their way to Kafka.", link.queued_events)
-            yield CounterMetricFamily("bandit_serve_dropped_events_total", "Events that found the queue full.", link.dropped_events)
+            yield GaugeMetricFamily(
+                "bandit_serve_kafka_up", "1 while the policies topic is being read.", link.is_current
+            )
+            yield GaugeMetricFamily(
+                "bandit_serve_queued_events", "Events on their way to Kafka.", link.queued_events
+            )
+            yield CounterMetricFamily(
+                "bandit_serve_dropped_events_total", "Events that found the queue full.", link.dropped_events
+            )

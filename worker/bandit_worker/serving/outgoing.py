@@ -14,7 +14,9 @@ class EventWriter:
     def __init__(self, config: Config) -> None:
         self._fields, self._is_plain = config.fields, config.fields == FieldsConfig()
         self._paths = {stream: config.fields.paths(stream) for stream in STREAMS}
-        self._topics = dict(zip(STREAMS, (config.kafka.impressions_topic, config.kafka.clicks_topic), strict=True))
+        self._topics = dict(
+            zip(STREAMS, (config.kafka.impressions_topic, config.kafka.clicks_topic), strict=True)
+        )
 
     def encode(self, event: Impression | Click) -> tuple[str, bytes]:
         """The topic and the record's value."""
@@ -25,11 +27,17 @@ class EventWriter:
         for field, value in event.model_dump(mode="json", exclude_none=True).items():
             paths = self._paths[stream][field]
             if len(paths) > 1:
-                raise SelectionError(f"{field} is composite in [fields], so only your own producer can send these events.")
+                raise SelectionError(
+                    f"{field} is composite in [fields], so only your own producer can send these events."
+                )
             for path in paths:
                 _put(shaped, path, value)
         if kind := self._fields.kind:
-            _put(shaped, tuple(kind.path.split(".")), (kind.impression if stream == "impressions" else kind.click)[0])
+            _put(
+                shaped,
+                tuple(kind.path.split(".")),
+                (kind.impression if stream == "impressions" else kind.click)[0],
+            )
         return self._topics[stream], to_json(shaped)
 
 

@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from bandit_worker.config import Config
 from bandit_worker.config.section import suggestion
-from bandit_worker.limits import MAX_POSITION
 from bandit_worker.errors import NoPolicyError, SelectionError
+from bandit_worker.limits import MAX_POSITION
 from bandit_worker.messages.events import Click, Impression
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.problems import describe_problems
@@ -76,7 +76,11 @@ class Selector:
         return chooser.policy if chooser else None
 
     def select(
-        self, experiment: str, context: Context | None = None, eligible: Eligible | None = None, unit: str | int | None = None
+        self,
+        experiment: str,
+        context: Context | None = None,
+        eligible: Eligible | None = None,
+        unit: str | int | None = None,
     ) -> Impression:
         """Choose one arm, and return the impression to send.
 
@@ -103,7 +107,12 @@ class Selector:
 
     def reward(self, impression_id: str | int, reward: float = 1, click_id: str | int | None = None) -> bool:
         """Send a click on an earlier impression, timed now."""
-        fields = {"impression_id": impression_id, "reward": reward, "click_id": click_id, "timestamp": datetime.now(UTC)}
+        fields = {
+            "impression_id": impression_id,
+            "reward": reward,
+            "click_id": click_id,
+            "timestamp": datetime.now(UTC),
+        }
         try:
             return self.send(Click.model_validate(fields))
         except ValidationError as error:
@@ -128,26 +137,44 @@ class Selector:
         settings = self._config.experiments.get(experiment) if self._config else None
         if settings is None:
             known = list(self._config.experiments if self._config else self._choosers)
-            raise NoPolicyError(f"There is no experiment {experiment!r}; {suggestion(experiment, known) if known else 'give the selector a policy'}")
+            raise NoPolicyError(
+                f"There is no experiment {experiment!r}; "
+                f"{suggestion(experiment, known) if known else 'give the selector a policy'}"
+            )
         if not settings.arms and not eligible:
-            raise NoPolicyError(f"{experiment!r} has no policy yet. List its arms in the config, or pass `eligible`.")
+            raise NoPolicyError(
+                f"{experiment!r} has no policy yet. List its arms in the config, or pass `eligible`."
+            )
         allowed = set(settings.arms or () if eligible is None else eligible) - set(settings.disabled)
         if not (arms := [arm for arm in settings.arms or sorted(allowed) if arm in allowed]):
             raise SelectionError(f"None of the eligible arms may be served in {experiment!r}.")
         return even_lottery(arms)
 
     def _decide(
-        self, experiment: str, length: int | None, context: Context | None, eligible: Eligible | None, unit: str | int | None
+        self,
+        experiment: str,
+        length: int | None,
+        context: Context | None,
+        eligible: Eligible | None,
+        unit: str | int | None,
     ) -> list[Impression]:
         if isinstance(eligible, str):
             raise SelectionError("`eligible` is a list of arms, not one string.")
         allowed, chooser = None if eligible is None else list(map(str, eligible)), self._chooser(experiment)
         context = _plain(context) if context else None
-        lottery = chooser.lottery(context, allowed) if chooser else self._before_first_policy(experiment, allowed)
+        lottery = (
+            chooser.lottery(context, allowed) if chooser else self._before_first_policy(experiment, allowed)
+        )
         if length is not None and not 1 <= length <= min(len(lottery.arms), MAX_POSITION):
-            raise SelectionError(f"A slate of {length} cannot be filled from the {len(lottery.arms)} arms that may be served.")
+            raise SelectionError(
+                f"A slate of {length} cannot be filled from the {len(lottery.arms)} arms that may be served."
+            )
 
-        randomness = self._entropy(16) if unit is None else blake2b(f"{experiment}\0{unit}".encode(errors="replace"), digest_size=16).digest()
+        randomness = (
+            self._entropy(16)
+            if unit is None
+            else blake2b(f"{experiment}\0{unit}".encode(errors="replace"), digest_size=16).digest()
+        )
         one, other = _TWO_WORDS.unpack(randomness)
         drawn = lottery.draw(length or 1, (one >> 11) * _TO_UNIT, (other >> 11) * _TO_UNIT)
         common = {
@@ -159,7 +186,15 @@ class Selector:
             "context": context,
         }
         return [
-            _impression({"impression_id": os.urandom(16).hex(), "arm": arm, "position": length and place, "propensity": chance, **common})
+            _impression(
+                {
+                    "impression_id": os.urandom(16).hex(),
+                    "arm": arm,
+                    "position": length and place,
+                    "propensity": chance,
+                    **common,
+                }
+            )
             for place, (arm, chance) in enumerate(zip(drawn.arms, drawn.propensities, strict=True), start=1)
         ]
 

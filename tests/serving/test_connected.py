@@ -1,0 +1,222 @@
+"""The selector, `serve` and the examples, closing the loop through a real broker."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+
+from bandit_worker import Config, Selector
+from bandit_worker.kafka.local import free_ports
+from bandit_worker.serving import link
+from tests.conftest import skip_outside_ci
+from tests.support.deployment import COMMAND, cli, eventually
+from tests.support.events import settled
+
+ROOT = Path(__file__).parents[2]
+CONTEXTUAL = {
+    "x": {
+        "arms": ["a", "b"],
+        "policy": "logistic-ts",
+        "features": {"side": ["a", "b"]},
+        "attribution_window": "2s",
+    }
+}
+
+
+def accepted(site):
+    return [counts["accepted"] for counts in site.status()["events"].values()]
+
+
+def test_it_serves_evenly_at_first_then_learns_from_what_it_sends_in_the_mapped_shape(deploy):
+    fields = {"impression": {"arm": "item.id", "context": "user"}, "click": {"impression_id": "ref.id"}}
+    site = deploy(experiments=CONTEXTUAL, fields=fields).create_inputs()
+    with Selector.connect(site.file) as selector:
+        first = selector.select("x", {"side": "a"})
+        assert (first.propensity, first.policy_version) == (0.5, None)
+        clicks = 0
+        for number in range(400):
+            shown = selector.select("x", {"side": "ab"[number % 2]})
+            assert selector.send(shown)
+            clicks += shown.arm == shown.context["side"] and selector.reward(shown.impression_id)
+        site.start()
+        eventually(lambda: accepted(site) == [400, clicks])
+        for side in "ab":
+            eventually(
+                lambda side=side: (
+                    sum(selector.select("x", {"side": side}).arm == side for _ in range(100)) > 90
+                ),
+                20,
+            )
+    assert json.loads(site.read(site.kafka.impressions_topic)[0].value).keys() >= {"item", "user"}
+
+
+FORKING = """
+import os, sys, time
+from bandit_worker import Selector
+selector = Selector.connect(sys.argv[1])
+def decide():
+    for _ in range(50):
+        selector.send(selector.select("x"))
+decide()
+time.sleep(0.5)
+decide()
+children = [os.fork() or (decide(), sys.exit()) for _ in range(2)]
+assert [os.waitpid(child, 0)[1] for child in children] == [0, 0]
+decide()
+"""
+
+
+def test_forked_children_send_their_own_events_and_exit_delivers_them(deploy):
+    site = deploy(experiments={"x": {"arms": ["a", "b"]}}).create_inputs()
+    subprocess.run([sys.executable, "-c", FORKING, site.file], check=True, timeout=90)
+    ids = [json.loads(record.value)["impression_id"] for record in site.read(site.kafka.impressions_topic)]
+    assert len(ids) == len(set(ids)) == 250
+
+
+def test_without_kafka_it_keeps_its_policy_and_a_bounded_queue(monkeypatch):
+    monkeypatch.setattr(link, "MAX_QUEUED_BYTES", 10_000)
+    config = Config.from_table(
+        {"kafka": {"bootstrap_servers": f"127.0.0.1:{free_ports(1)[0]}"}, "experiments": {"x": {}}}
+    )
+    selector = Selector.connect(config, wait_s=0)
+    assert selector.select("x", eligible=["new", "newer"]).propensity == 0.5
+    selector.update(settled({"a": (1, 30)}).policy("x"))
+    sent = [selector.send(selector.select("x")) for _ in range(100)]
+    assert (sent[0], sent[-1], selector.link.dropped_events) == (True, False, sent.count(False))
+    assert (selector.select("x").arm, selector.link.is_current) == ("a", False)
+    selector.close(timeout_s=0)
+
+
+def request(port, path, body=None, **headers):
+    connection = HTTPConnection("127.0.0.1", port, timeout=20)
+    try:
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request(
+            "GET" if body is None else "POST", path, data, {"Content-Type": "application/json"} | headers
+        )
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+    except ConnectionRefusedError:
+        return None, ""
+    finally:
+        connection.close()
+
+
+@contextmanager
+def running(command, port, ready_path, **environment):
+    with subprocess.Popen(
+        command, env=os.environ | environment, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            eventually(lambda: process.poll() is not None or request(port, ready_path)[0] == 200)
+            yield process
+        finally:
+            process.terminate()
+            print(log := process.stderr.read())
+    assert "Traceback" not in log
+
+
+def serving(site, port, **environment):
+    return running(
+        [*COMMAND, "serve", site.file], port, "/readyz", BANDIT_SERVE__PORT=str(port), **environment
+    )
+
+
+def test_serve_decides_takes_rewards_and_refuses_bad_requests(deploy):
+    site, (port,) = deploy(experiments=CONTEXTUAL).create_inputs(), free_ports(1)
+    site.start()
+    with serving(site, port) as server:
+        eventually(lambda: request(port, "/policies/x")[0] == 200)
+        shown = json.loads(request(port, "/decide", {"context": {"side": "a"}, "eligible": ["b"]})[1])
+        assert (shown["arm"], shown["propensity"]) == ("b", 1)
+        assert [each["position"] for each in json.loads(request(port, "/slate", {"length": 2})[1])] == [1, 2]
+        assert request(port, "/decide", {"send": False})[0] == 200
+        assert request(port, "/reward", {"impression_id": shown["impression_id"]})[0] == 202
+        assert 'bandit_serve_decisions_total{experiment="x"} 3.0' in request(port, "/metrics")[1]
+        assert {"/decide", "/slate", "/reward"} <= json.loads(request(port, "/openapi.json")[1])[
+            "paths"
+        ].keys()
+        for path, body, headers, status, complaint in (
+            ("/decide", {"experiment": "y"}, {}, 404, "no experiment"),
+            ("/decide", {"contxt": {}}, {}, 422, "contxt"),
+            ("/decide", {"context": {"a": [1]}}, {}, 422, "context.a"),
+            ("/decide", b'{"context": {"a": "\\ud800"}}', {}, 422, ""),
+            ("/decide", b"{", {}, 422, "JSON"),
+            ("/decide", b"[" * 100_000, {}, 400, "parsing"),
+            ("/decide", b"{}", {"Content-Type": "text/plain"}, 415, "application/json"),
+            ("/decide", b"{}", {"Host": "elsewhere.example"}, 403, "localhost"),
+            ("/decide", b" " * 600_000, {}, 413, "arge"),
+            ("/decide", iter([b" " * 600_000]), {}, 413, "arge"),
+            ("/slate", {"length": 3}, {}, 422, "from the 2 arms"),
+            ("/reward", b'{"impression_id": 1, "reward": NaN}', {}, 422, "finite"),
+        ):
+            answer = request(port, path, body, **headers)
+            assert (answer[0], complaint in answer[1]) == (status, True), answer
+    assert server.returncode == 0
+    eventually(lambda: accepted(site) == [3, 1])
+
+
+def test_serve_needs_a_token_off_loopback_and_then_checks_it(deploy):
+    site, (port,) = deploy(experiments=CONTEXTUAL).create_inputs(), free_ports(1)
+    assert "needs a token" in cli("serve", site.file, BANDIT_SERVE__HOST="0.0.0.0").stderr
+    with serving(site, port, BANDIT_SERVE__TOKEN="open sesame"):
+        assert [
+            request(port, "/decide", {}, Authorization=each)[0]
+            for each in ("", "Bearer open", "Bearer open sesame")
+        ] == [401, 401, 200]
+        assert request(port, "/policies/x")[0] == request(port, "/metrics")[0] == 401
+
+
+def test_the_example_shop_learns_from_its_visitors(deploy):
+    config = Config.load(ROOT / "examples/shop/bandit.toml")
+    site, (port,) = (
+        deploy(
+            experiments=config.model_dump(mode="json", exclude_defaults=True)["experiments"]
+        ).create_inputs(),
+        free_ports(1),
+    )
+    site.start().wait_until_ready()
+    with running([sys.executable, ROOT / "examples/shop/shop.py", site.file, str(port)], port, "/style.css"):
+
+        def visit(weather, wanted):
+            links = dict(
+                re.findall(r'href="(/products/(\w+)\?[^"]+)"', request(port, f"/?weather={weather}")[1])
+            )
+            for path in (path for path, product in links.items() if product == wanted):
+                assert request(port, path)[0] == 200
+            time.sleep(0.005)
+            return next(iter(links.values())) == wanted
+
+        eventually(
+            lambda: sum(visit("rain", "umbrella") + visit("sun", "sunglasses") for _ in range(30)) > 54
+        )
+
+
+def test_the_javascript_client_in_the_docs_follows_the_weights():
+    if not shutil.which("node"):
+        skip_outside_ci("Node.js is not installed.")
+    (client,) = re.findall(r"```js\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)
+    policy = settled({"a": (12, 40), "b": (10, 40), "off": (1, 1)}, holdout=0.2).policy("x")
+    program = f"""{client}
+        const policy = {policy.model_dump_json()};
+        console.log(JSON.stringify(Array.from({{length: 20000}}, () => decide(policy))));"""
+    ran = subprocess.run(
+        ["node", "--input-type=module"], input=program, capture_output=True, text=True, check=True
+    )
+    impressions = json.loads(ran.stdout)
+    for arm in policy.arms:
+        own = [each for each in impressions if each["arm"] == arm.arm]
+        assert len(own) / 20_000 == pytest.approx(arm.weight, abs=0.02)
+        assert sum(each["holdout"] for each in own) / 20_000 == pytest.approx(
+            0.1 * (arm.weight > 0), abs=0.015
+        )
+        assert {each["propensity"] for each in own} <= {arm.weight}
+    assert settled({"a": (1, 1)}).process(impressions[:10]) == []
