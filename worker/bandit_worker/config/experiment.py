@@ -80,7 +80,7 @@ class ExperimentConfig(Section):
     """Evidence loses half its weight in this much event time. The totals stay exact."""
     retire_after: Duration = timedelta(days=7)
     """A discovered arm is no longer served after this long without an impression."""
-    tolerated_loss: Share = 0.002
+    tolerated_loss: Share = 0.0005
     """Decided means that choosing the leader is expected to lose at most this share of its reward."""
     features: dict[FeatureName, FeatureKind] = Field(default_factory=dict)
     """What a contextual policy reads from the context: "number", or a list of categories."""
