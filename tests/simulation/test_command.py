@@ -80,6 +80,7 @@ def test_the_config_supplies_arms_and_settings(simulate):
         ("--delay 1h", "shorter than the attribution window, 10m"),
         ("--deviation 1", "gaussian"),
         ("--policy tompson", "did you mean 'thompson'"),
+        ("--policy lin-ucb", "have no context"),
         ("--scenario stedy", "did you mean 'steady'"),
         ("--scenario steady --traffic 1/s", "Leave out --traffic"),
         ("--plot nowhere/a.png", "Cannot save"),

@@ -1,6 +1,7 @@
 """The `simulate` command: runs the trials under a progress bar, and prints what they show."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,18 +85,19 @@ def _advancing(progress: Progress, bar: TaskID, steps: Iterator[Step]) -> Iterat
 
 
 def _print_report(console: Console, report: Report, unit: str) -> None:
+    amount = partial(_amount, report)
     console.print(
-        f"\nAlways showing the best arm would earn {_amount(report.best_reward)} {unit} from "
-        f"{report.visitors:,} visitors.\nAn even split loses {_amount(report.even_split_regret)} of that. "
+        f"\nAlways showing the best arm would earn {amount(report.best_reward)} {unit} from "
+        f"{report.visitors:,} visitors.\nAn even split loses {amount(report.even_split_regret)} of that. "
         f"Over {report.runs} run{'s' * (report.runs > 1)}:\n"
     )
     table = make_table("policy", "loses", "saves", "on best", "half decided", "90% decided", "wrong")
     for each in report.policies:
-        error = "" if each.regret_error is None else f" ± {_amount(each.regret_error)}"
+        error = "" if each.regret_error is None else f" ± {amount(each.regret_error)}"
         table.add_row(
             each.policy,
-            _amount(each.regret) + error,
-            _amount(each.saved),
+            amount(each.regret) + error,
+            amount(each.saved),
             f"{each.best_arm_share:.0%}",
             _span(each.median_decided_s),
             _span(each.slow_decided_s),
@@ -110,12 +112,13 @@ def _answer(report: Report, first: PolicyReport, unit: str) -> str:
         duration = f"most runs are still undecided after {_span(report.duration_s)}"
     else:
         duration = f"the test is typically decided after {_span(first.median_decided_s)}"
-    change = f"{_amount(abs(first.saved))} {unit} {'more' if first.saved >= 0 else 'less'}"
+    change = f"{_amount(report, abs(first.saved))} {unit} {'more' if first.saved >= 0 else 'less'}"
     return f"With {first.policy}, {duration}.\nIn all it earns {change} than an even split."
 
 
-def _amount(value: float) -> str:
-    return f"{value:,.0f}" if 10 <= abs(value) < 1e12 else f"{value:.2g}"
+def _amount(report: Report, value: float) -> str:
+    is_whole = 100 <= max(report.even_split_regret, abs(value)) < 1e15
+    return f"{round(value):,}" if is_whole else f"{value:.3g}"
 
 
 def _span(span_s: float | None) -> str:

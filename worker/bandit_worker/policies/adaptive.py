@@ -1,4 +1,4 @@
-"""Optimistic, narrow draws from the adaptive model. docs/adaptive.md explains the choices."""
+"""The default: optimistic, narrow draws from the adaptive model. docs/adaptive.md explains it."""
 
 import numpy as np
 from scipy import optimize, special

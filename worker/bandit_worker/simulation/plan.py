@@ -56,11 +56,14 @@ def choose_settings(config: Config | None, experiment: str | None) -> Experiment
 
 
 def choose_policies(names: list[str] | None, settings: ExperimentConfig) -> list[PolicyName]:
-    known = list(get_args(PolicyName))
+    every = get_args(PolicyName)
+    known = [name for name in every if not settings.model_copy(update={"policy": name}).is_contextual]
     for name in names or ():
+        if name in every and name not in known:
+            raise BanditError(f"Simulated visitors have no context, so {name} cannot be compared here.")
         if name not in known:
             raise BanditError(f"There is no policy {name!r}; {suggestion(name, known)}")
-    usual = [settings.policy, "adaptive", "thompson", "random"]
+    usual = [name for name in (settings.policy, "adaptive", "thompson", "random") if name in known]
     return cast(list[PolicyName], list(dict.fromkeys(names or usual)))
 
 
