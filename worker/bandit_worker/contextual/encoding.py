@@ -37,7 +37,8 @@ class Encoder:
             for each in features
             if isinstance(each, NumberFeature)
         ]
-        self._centers, self._scales, self._limits = np.array(numbers).reshape(-1, 3).T
+        self._centers, self._scales, self._limits = np.array(numbers).reshape(-1, 3).T.copy()
+        self._numbers, self._floors = np.flatnonzero(self._is_number), -self._limits
 
     def values(self, context: Mapping[str, object]) -> Floats:
         """[1, feature]: each number, or each category's index, as ingest reads them. NaN is missing."""
@@ -53,9 +54,9 @@ class Encoder:
         vectors = np.zeros((len(values), self.size))
         vectors[:, : int(self._intercept)] = 1
         if len(self._number_columns):
-            numbers = (values[:, self._is_number] - self._centers) / self._scales
-            numbers[np.isnan(numbers)] = 0
-            vectors[:, self._number_columns] = np.minimum(np.maximum(numbers, -self._limits), self._limits)
+            numbers = (values.take(self._numbers, axis=1) - self._centers) / self._scales
+            numbers[numbers != numbers] = 0
+            vectors[:, self._number_columns] = np.minimum(np.maximum(numbers, self._floors), self._limits)
         if len(self._category_columns):
             indexes = values[:, ~self._is_number]
             rows, which = np.nonzero(indexes >= 0)

@@ -25,8 +25,8 @@ class Scorer:
         """[context, arm]: the centre and the width of the score that an arm draws. UCB's has no width."""
         means = vectors @ self._coefficients
         halves = (vectors @ self._factors).reshape(*means.shape, -1)
-        bonuses = self._exploration * np.sqrt(np.einsum("ijk,ijk->ij", halves, halves))
-        return (means + bonuses, np.zeros_like(means)) if self._is_ucb else (means, bonuses)
+        bonuses = self._exploration * np.sqrt(np.vecdot(halves, halves))
+        return (means + bonuses, np.zeros(means.shape)) if self._is_ucb else (means, bonuses)
 
     def draws(self, centres: Floats, widths: Floats, arms: np.ndarray | slice) -> Floats:
         """[draw, arm] scores, for one context or for one context in each draw."""
@@ -35,12 +35,14 @@ class Scorer:
 
     def shares(self, centres: Floats, widths: Floats, arms: np.ndarray | slice) -> Floats:
         """Each arm's probability of ranking first, over the contexts. Equal arms get equal shares."""
-        if not widths.any():
+        if self._is_ucb or not self._exploration:
+            if len(centres) == 1:
+                wins = centres[0] == centres.max()
+                return np.asarray(wins / np.count_nonzero(wins))
             wins = centres == centres.max(axis=1, keepdims=True)
-            return np.asarray((wins / wins.sum(axis=1, keepdims=True)).sum(axis=0) / len(wins))
-        shares = (
-            np.bincount(self.draws(centres, widths, arms).argmax(axis=1), minlength=centres.shape[1]) / DRAWS
-        )
+            return np.asarray((wins / wins.sum(axis=1, keepdims=True)).mean(axis=0))
+        draws = centres + widths * self._noise[:, arms]
+        shares = np.bincount(draws.argmax(axis=1), minlength=centres.shape[1]) / DRAWS
         if len(set(widths[0].tolist())) == len(shares):
             return shares
         _, group = np.unique(centres.sum(axis=0) + 1j * widths.sum(axis=0), return_inverse=True)

@@ -83,7 +83,7 @@ class Chooser:
             shares = (scores == scores.max(axis=1, keepdims=True)).sum(axis=0).astype(np.float64)
         lottery = self._make(pool, shares / shares.sum(), lambda: table()[:, pool])
         if len(pool) == len(self._names):
-            lottery.weights = [arm.weight for arm in self._served]  # equal but for rounding
+            lottery.weights = [arm.weight for arm in self._served]
         return lottery
 
     def _for_context(

@@ -38,7 +38,8 @@ class Lottery:
             scores,
         )
         self._bounds: list[float] = shares.cumsum().tolist()
-        self.weights: list[float] = ((1 - uniform) * shares + uniform / len(arms)).clip(max=1).tolist()
+        self.weights: list[float] | None = None
+        """The published ones, where they apply: they differ from the mixture only by rounding."""
         self._slates: dict[int, tuple[Rankings, Floats]] = {}
 
     def draw(self, length: int, ticket: float, second_ticket: float) -> Drawn:
@@ -49,8 +50,10 @@ class Lottery:
         else:
             point = (ticket - self._uniform) / (1 - self._uniform) * self._bounds[-1]
             first = bisect_right(self._bounds, min(point, self._bounds[-1] * (1 - 1e-15)))
+        mixture = (1 - self._uniform) * float(self._shares[first]) + self._uniform / count
+        weight = self.weights[first] if self.weights else min(mixture, 1.0)
         if length == 1:
-            return Drawn([self.arms[first]], [self.weights[first]], ticket < self._holdout)
+            return Drawn([self.arms[first]], [weight], ticket < self._holdout)
 
         rankings, chances = self._slate_chances(length)
         order = (
@@ -59,7 +62,7 @@ class Lottery:
             else rankings[int(second_ticket * len(rankings))].tolist()
         )
         rest = [arm for arm in order if arm != first][: length - 1]
-        propensities = [self.weights[first], *chances[np.arange(length - 1), rest].tolist()]
+        propensities = [weight, *chances[np.arange(length - 1), rest].tolist()]
         return Drawn([self.arms[arm] for arm in (first, *rest)], propensities, ticket < self._holdout)
 
     def _slate_chances(self, length: int) -> tuple[Rankings, Floats]:
