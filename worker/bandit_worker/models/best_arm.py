@@ -33,12 +33,18 @@ def race(posterior: Posterior) -> Race:
         return Race(np.ones(1), leader, 0.0)
     distinct, which = posterior.distinct()
     # With many arms, the maximum lies in the far tail of each.
-    tops, low = distinct.quantile(1 - _TAIL / len(posterior)), distinct.quantile(_TAIL).max()
+    tops, bottoms = distinct.quantile(1 - _TAIL / len(posterior)), distinct.quantile(_TAIL)
+    low = bottoms.max()
     is_contender = tops >= low
     is_contender[which[leader]] = True
     contenders = np.flatnonzero(is_contender)
     copies = np.bincount(which)[contenders]
-    points, log_cdfs = _grid(distinct.take(contenders), copies, low, tops.max())
+    # Below `low` some arm is surely better than the leader, which adds to the loss though not to G.
+    first_points = np.append(
+        np.linspace(bottoms[which[leader]], low, _FIRST_POINTS // 2),
+        np.linspace(low, tops.max(), _FIRST_POINTS),
+    )
+    points, log_cdfs = _grid(distinct.take(contenders), copies, np.unique(first_points))
 
     maximum, growth = np.exp(log_cdfs @ copies), np.diff(log_cdfs, axis=0).clip(0)
     chances = np.zeros(len(distinct))
@@ -47,10 +53,9 @@ def race(posterior: Posterior) -> Race:
     return Race(chances[which] / chances[which].sum(), leader, max(float(loss), 0.0))
 
 
-def _grid(posterior: Posterior, copies: Ints, low: float, high: float) -> tuple[Floats, Floats]:
+def _grid(posterior: Posterior, copies: Ints, new: Floats) -> tuple[Floats, Floats]:
     """Points that cut G into small cells, and the arms' log distribution functions there."""
     points, log_cdfs = np.empty(0), np.empty((0, len(posterior)))
-    new = np.linspace(low, high, _FIRST_POINTS)
     for _ in range(_MOST_ROUNDS):
         points, order = np.unique(np.concatenate([points, new]), return_index=True)
         log_cdfs = np.concatenate([log_cdfs, np.log(np.maximum(posterior.cdf(new), 1e-300))])[order]

@@ -70,7 +70,13 @@ def _add_errors(app: FastAPI) -> None:
 
 
 def create_app(config: Config, selector: Selector, token: str | None) -> FastAPI:
-    app = FastAPI(title="bandit-worker", version="1", redoc_url=None, telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False}, max_body_size=MAX_REQUEST_BYTES)
+    app = FastAPI(
+        title="bandit-worker",
+        version="1",
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        max_body_size=MAX_REQUEST_BYTES,
+    )
     app.add_middleware(Guard, token=token)
     _add_errors(app)
     registry = CollectorRegistry()
