@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint schemas benchmark soak
+.PHONY: demo test lint schemas deploy-files rehearse benchmark soak
 
 demo: .venv/installed
 	$(BIN)/bandit-worker demo
@@ -16,6 +16,12 @@ lint: .venv/installed-dev
 
 schemas: .venv/installed
 	$(BIN)/python -m bandit_worker.messages.schemas schemas
+
+deploy-files: .venv/installed-dev
+	$(BIN)/python -m deploy.generate
+
+rehearse: .venv/installed-dev
+	$(BIN)/pytest -s tests/deploy/rehearsal.py
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.throughput

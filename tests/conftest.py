@@ -1,4 +1,5 @@
 import os
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,6 +17,12 @@ settings.load_profile("seeded")
 
 def skip_outside_ci(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program on the PATH."""
+    return lambda name: shutil.which(name) or skip_outside_ci(f"`{name}` is not on the PATH.")
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,7 @@ def config(tmp_path):
 
 def error_of(result):
     assert (result.returncode, result.stdout) == (1, "")
-    (line,) = [each for each in result.stderr.splitlines() if " INFO " not in each]
+    (line,) = [each for each in result.stderr.splitlines() if '"level": "INFO"' not in each]
     return line
 
 

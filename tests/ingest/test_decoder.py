@@ -208,6 +208,7 @@ def row_by_pydantic(value, stream, config):
         click_id = mmh3.hash64(model.click_id.encode())[0] if model.click_id else 0
         return (*common, click_id, 1 if model.reward is None else model.reward)
     version = -1 if model.policy_version is None else model.policy_version
+    version = version if model.eligible is None else -2
     return (
         (*common, model.position or 0, bool(model.holdout), version, model.arm)
         if model.experiment in (None, "x")

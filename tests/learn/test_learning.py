@@ -3,7 +3,7 @@ import pytest
 
 from bandit_worker import Config, Engine
 from bandit_worker.errors import ConfigError, NoPolicyError
-from bandit_worker.monitoring.metrics import exported_arms
+from bandit_worker.monitoring.selection import exported_arms
 from tests.support.events import T0, batch, by_arm, click, engine_with, outcomes, pass_time, settled, shown
 
 DAY = 86_400

@@ -101,7 +101,8 @@ def test_liveness_fails_when_the_loop_stops_and_readiness_when_it_cannot_work():
     def codes():
         seen = []
         for path in ("/healthz", "/readyz"):
-            monitoring_app(vitals)({"PATH_INFO": path}, lambda status, _: seen.append(int(status[:3])))
+            request = {"REQUEST_METHOD": "GET", "PATH_INFO": path}
+            monitoring_app(vitals, None)(request, lambda status, _: seen.append(int(status[:3])))
         return seen
 
     assert codes() == [200, 503]

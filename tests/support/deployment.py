@@ -59,13 +59,18 @@ def to_toml(table, prefix=""):
 
 
 class WorkerProcess:
-    def __init__(self, config_file, **environment):
+    def __init__(self, config_file, command=None, base=os.environ, options=None, **environment):
+        """`environment` is laid over `base`, and `options` are those of `Popen`."""
         (self.port,) = free_ports(1)
         self._log_file = config_file.with_name(f"worker-{uuid.uuid4().hex[:6]}.log")
-        environment = os.environ | {"BANDIT_METRICS__PORT": str(self.port)} | environment
+        environment = base | {"BANDIT_METRICS__PORT": str(self.port)} | environment
         with self._log_file.open("wb") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "run", "-v", config_file], stdout=log, stderr=log, env=environment
+                command or [*COMMAND, "run", "-v", config_file],
+                stdout=log,
+                stderr=log,
+                env=environment,
+                **options or {},
             )
 
     @property

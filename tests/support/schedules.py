@@ -34,6 +34,7 @@ class CrashError(Exception):
 @dataclass(eq=False)
 class Process:
     client: MemoryClient
+    vitals: Vitals
     worker: Worker | None = None
     is_suspended: bool = False
 
@@ -60,9 +61,9 @@ class World:
             self.cluster.append(Partition(topic, number % self.cluster.sizes[topic]), encode(send.event))
 
     def start(self, config=None, revision=0):
-        process = Process(MemoryClient(self.cluster, self.config.kafka.group))
+        process = Process(MemoryClient(self.cluster, self.config.kafka.group), Vitals(self.clock))
         process.worker = Worker(
-            config or self.config, revision, process.client.log, self.clock, Vitals(self.clock)
+            config or self.config, revision, process.client.log, self.clock, process.vitals
         )
         process.client.before_call = lambda: self._maybe_fail(process)
         self.processes.append(process)
@@ -86,6 +87,10 @@ class World:
                 self.cluster.append(*write)
             elif fate == "late write":
                 self.stray_writes.append(write)
+
+    def revive(self, process):
+        """It was not dead after all, and rejoins with what it had in memory."""
+        self.processes.append(process)
 
     def step(self):
         running = [each for each in self.processes if not each.is_suspended]

@@ -20,6 +20,7 @@ from bandit_worker.learn.learner import Learner, configure_record
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.events import STREAMS, Stream
 from bandit_worker.messages.policy import Policy
+from bandit_worker.messages.report import Report
 from bandit_worker.messages.status import EventCounts, Status
 from bandit_worker.units import micros
 
@@ -81,6 +82,12 @@ class Engine:
                 f"{experiment!r} has no arm to serve yet. List its arms, or give it impressions."
             )
         return policy
+
+    def report(self, experiment: str) -> Report:
+        """What the status page shows beside the policy. Raises as `policy` does."""
+        version, assessment = self.policy(experiment).version, self._learner.assessment(experiment)
+        assert assessment is not None
+        return assessment.report(version)
 
     @property
     def events(self) -> EventCounts:

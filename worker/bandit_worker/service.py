@@ -13,6 +13,7 @@ from bandit_worker.kafka.member import KafkaMember
 from bandit_worker.kafka.store import KafkaStore
 from bandit_worker.kafka.topics import check_own_topics, create_topics, plans_for
 from bandit_worker.kafka.writer import KafkaWriter
+from bandit_worker.monitoring.board import Board
 from bandit_worker.monitoring.server import serve_monitoring
 from bandit_worker.runtime.lineage import verify_lineage
 from bandit_worker.runtime.log import Clock, Log
@@ -38,7 +39,8 @@ class Service:
     def run(self) -> None:
         """Raises if Kafka cannot be reached at first. Later failures of Kafka are waited out."""
         keep_freed_memory()
-        with serve_monitoring(self._config.metrics, self._vitals):
+        board = Board(lambda: self._config, lambda: KafkaStore(self._config.kafka), self._vitals)
+        with serve_monitoring(self._config.metrics, self._vitals, board.overview):
             store: KafkaStore | None = KafkaStore(self._config.kafka)
             warm_up(self._config)
             while not self._stopping.is_set():
@@ -46,7 +48,7 @@ class Service:
                     with store or KafkaStore(self._config.kafka) as connected:
                         self._work(connected)
                 except LogError as error:
-                    self._vitals.outlook = None
+                    self._vitals.note_release()
                     self._wait_out(f"{error} Starting again from what is stored.")
                 store = None
         logger.info("Stopped.")

@@ -25,12 +25,21 @@ def _check_plot(plot: Path) -> None:
         )
 
 
-def demo(seconds: int, plot: Path, in_process: bool) -> None:
+def demo(seconds: int, plot: Path, in_process: bool, keep_running: bool) -> None:
     """Watch the whole loop with simulated visitors."""
     from bandit_worker.demo.show import run_demo
 
     _check_plot(plot)
-    run_demo(seconds, plot, in_process)
+    run_demo(seconds, plot, in_process, keep_running)
+
+
+def visit(config: Path, rate: int) -> None:
+    """Send the demo's simulated visitors to a broker until stopped. CONFIG must be the demo's."""
+    from bandit_worker.config import Config
+    from bandit_worker.demo.traffic import visit_broker
+
+    with suppress(KeyboardInterrupt):
+        visit_broker(Config.load(config), rate)
 
 
 def kafka(port: int, data: Path | None) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import logging
 import os
 import signal
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from bandit_worker.cli import commands
+from bandit_worker.cli.logs import start_logging
 from bandit_worker.errors import BanditError
 
 
@@ -70,6 +70,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--plot", type=Path, default=Path("bandit-demo.png"), help="default: bandit-demo.png")
     demo.add_argument("--in-process", action="store_true", help="do without Kafka")
+    demo.add_argument("--keep-running", action="store_true", help="go on until Ctrl-C, for the status page")
+    visit = add("visit", commands.visit, "config")
+    visit.add_argument("--rate", type=_between(1, 5000), default=100, help="visitors a second (default: 100)")
     kafka = add("kafka", commands.kafka)
     kafka.add_argument(
         "--port", type=_between(0, 65535), default=9092, help="default: 9092; 0 picks a free one"
@@ -95,13 +98,11 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     arguments = vars(_parser().parse_args(argv))
     function = arguments.pop("function")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("bandit_worker").setLevel(logging.INFO)
-    logging.getLogger("kafka").propagate = arguments.pop("verbose")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may be in any script
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
     try:
+        start_logging(arguments.pop("verbose"))
         sys.exit(function(**arguments))
     except BanditError as error:
         sys.exit(f"error: {error}")

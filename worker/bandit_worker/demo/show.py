@@ -2,46 +2,61 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from bandit_worker.demo.backends import Backend, InProcess, through_kafka
+from bandit_worker.demo.backends import Backend, through_kafka, without_kafka
 from bandit_worker.demo.plot import COLOURS, Moment, save_plot
+from bandit_worker.demo.traffic import STEPS_PER_SECOND
 from bandit_worker.demo.visitors import CLICK_RATES, Visitors
-from bandit_worker.kafka.local import NoLocalKafkaError
+from bandit_worker.kafka.local import HOST, NoLocalKafkaError, free_ports
+from bandit_worker.monitoring.server import page_address
 
-_STEPS_PER_SECOND = 10
 _BAR_WIDTH = 24
 
 
-def run_demo(seconds: int, plot: Path, in_process: bool) -> None:
+def run_demo(seconds: int, plot: Path, in_process: bool, keep_running: bool) -> None:
     console = Console(highlight=False, markup=False, soft_wrap=True)
     pages = ", ".join(f"{page} {rate}" for page, rate in CLICK_RATES.items())
     console.print(f"Three pages with click rates that the worker does not know: {pages}.")
+    (port,) = free_ports(1)
     with ExitStack() as stack:
         backend: Backend | None = None
         if not in_process:
             console.print("Starting Kafka and a worker. The first run also compiles, which takes a while.")
             try:
-                backend = stack.enter_context(through_kafka())
+                backend = stack.enter_context(through_kafka(port))
             except NoLocalKafkaError as error:
                 console.print(str(error))
         if backend is None:
             console.print("Running in-process, without Kafka.")
-            backend = InProcess()
+            backend = stack.enter_context(without_kafka(port))
+        console.print(
+            f"Watch it at {page_address(HOST, port)}" + " (--keep-running keeps it up)" * (not keep_running)
+        )
         console.print(f"\n{'':16}{'share of traffic':<{_BAR_WIDTH + 26}}clicks lost")
         console.print(
             f"time  visitors  {'':{_BAR_WIDTH}}{''.join(f'{page:>8}' for page in CLICK_RATES)}  bandit  "
             "even split"
         )
-        moments = []
-        for moment in _visit(backend, seconds):
+        visits, moments = _visit(backend, seconds), []
+        for moment in islice(visits, seconds):
             moments.append(moment)
             console.print(_line(moment))
+        _conclude(console, moments, plot)
+        if keep_running:
+            with suppress(KeyboardInterrupt):
+                console.print(f"Visitors keep coming to {page_address(HOST, port)} until you press Ctrl-C.")
+                for _ in visits:
+                    pass
+
+
+def _conclude(console: Console, moments: list[Moment], plot: Path) -> None:
     save_plot(moments, plot)
     last = moments[-1]
     console.print(
@@ -51,15 +66,16 @@ def run_demo(seconds: int, plot: Path, in_process: bool) -> None:
 
 
 def _visit(backend: Backend, seconds: int) -> Iterator[Moment]:
+    """One moment a second, without end. Traffic grows for the first `seconds`."""
     visitors, policy = Visitors(np.random.default_rng()), backend.exchange([], [])
     started_s = time.monotonic()
-    for second in range(1, seconds + 1):
+    for second in count(1):
         before = np.array(list(visitors.shown.values()))
-        for step in range(_STEPS_PER_SECOND):
+        for step in range(STEPS_PER_SECOND):
             # Traffic starts slowly, or the learning would be over before anyone saw it.
-            arrived = visitors.arrive(2 + 24 * second // seconds, policy, time.time())
+            arrived = visitors.arrive(2 + 24 * min(second, seconds) // seconds, policy, time.time())
             policy = backend.exchange(arrived, visitors.click(time.time()))
-            time.sleep(max(started_s + second - 1 + (step + 1) / _STEPS_PER_SECOND - time.monotonic(), 0))
+            time.sleep(max(started_s + second - 1 + (step + 1) / STEPS_PER_SECOND - time.monotonic(), 0))
         shown = np.array(list(visitors.shown.values()))
         shares = (shown - before) / (shown - before).sum()
         yield Moment(

@@ -3,6 +3,7 @@
 import heapq
 from dataclasses import dataclass, field
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
@@ -20,25 +21,26 @@ Event = dict[str, Any]
 class Visitors:
     rng: np.random.Generator
     shown: dict[str, int] = field(default_factory=lambda: dict.fromkeys(CLICK_RATES, 0))
-    _clicks_to_come: list[tuple[float, int]] = field(default_factory=list)
+    _clicks_to_come: list[tuple[float, str]] = field(default_factory=list)
+    _run: str = field(default_factory=lambda: uuid4().hex[:8])  # so that a restart repeats no id
 
     def arrive(self, count: int, policy: Policy, now_s: float) -> list[Event]:
         impressions = []
         for choice in self.rng.choice(len(policy.arms), count, p=[arm.weight for arm in policy.arms]):
-            arm, number = policy.arms[choice], sum(self.shown.values())
+            arm, name = policy.arms[choice], f"{self._run}-{sum(self.shown.values())}"
             self.shown[arm.arm] += 1
-            impression = {"impression_id": number, "arm": arm.arm, "timestamp": now_s}
+            impression = {"impression_id": name, "arm": arm.arm, "timestamp": now_s}
             impressions.append(impression | {"propensity": arm.weight, "policy_version": policy.version})
             if self.rng.random() < CLICK_RATES[arm.arm]:
                 delay_s = min(self.rng.exponential(_MEAN_DELAY_S), 0.99 * WINDOW_S)
-                heapq.heappush(self._clicks_to_come, (now_s + delay_s, number))
+                heapq.heappush(self._clicks_to_come, (now_s + delay_s, name))
         return impressions
 
     def click(self, now_s: float) -> list[Event]:
         clicks = []
         while self._clicks_to_come and self._clicks_to_come[0][0] <= now_s:
-            time_s, number = heapq.heappop(self._clicks_to_come)
-            clicks.append({"impression_id": number, "timestamp": time_s})
+            time_s, name = heapq.heappop(self._clicks_to_come)
+            clicks.append({"impression_id": name, "timestamp": time_s})
         return clicks
 
     def regret(self) -> float:

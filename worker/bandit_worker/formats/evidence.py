@@ -12,7 +12,7 @@ from bandit_worker.formats.shuffle import ArmNames
 # A cell sums the impressions of one arm whose times agree above the lowest `level` bits, or the clicks
 # on those impressions. `square` sums the squares of the impressions' whole rewards.
 _CELL = ("arm", "position", "holdout", "level", "bucket")
-IMPRESSION_CELL = table_type(*_CELL, "first", "last", "impressions")
+IMPRESSION_CELL = table_type(*_CELL, "policy_version", "first", "last", "impressions")
 CLICK_CELL = table_type(*_CELL, "delay_bin", "clicks", floats=("reward", "square"))
 
 # The upper edges of the delay bins: half an octave apart, from 66 ms to past the longest window.

@@ -7,6 +7,10 @@ COMMIT_MARK = '{"bandit_worker":'
 """How the metadata of the worker's committed offsets begins."""
 
 
+def report_key(experiment: str) -> bytes:
+    return f"report/{experiment}".encode()
+
+
 class TopicIdentity(Model):
     name: str
     id: str | None

@@ -12,7 +12,10 @@ REWARD_CODES: dict[Reward, int] = {reward: code for code, reward in enumerate(ge
 BERNOULLI, GAUSSIAN = REWARD_CODES["bernoulli"], REWARD_CODES["gaussian"]
 
 # An id is a 96-bit hash, whose high part picks the shard. An arm is a 64-bit hash of its experiment
-# and name. A position or click id of 0, and a policy version of -1, mean that the event had none.
+# and name. A position or click id of 0, and a policy version of NO_VERSION, mean that the event had none.
+NO_VERSION = -1
+RESTRICTED = -2
+"""In place of the version, if `eligible` was given: no version's weights describe that choice."""
 _ORIGIN = ("id_low", "id_high", "source", "offset")
 IMPRESSION_ROW = table_type(
     *_ORIGIN, "time", "arm", "window", "reward_code", "position", "holdout", "policy_version"

@@ -69,7 +69,7 @@ def _reject(
 
 def _plain_json(event: Impression | Click, config: Config) -> bytes:
     """A valid event, spelled so that the fast path takes it."""
-    fields = event.model_dump(exclude={"timestamp", "context", "eligible"})
+    fields = event.model_dump(exclude={"timestamp", "context"})
     if event.timestamp is not None:
         seconds, fraction = divmod(min(micros(event.timestamp - EPOCH), 10**17 - 1), 10**6)
         fields["timestamp"] = f"{seconds}.{fraction:06}"

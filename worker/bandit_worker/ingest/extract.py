@@ -16,7 +16,7 @@ from bandit_worker.columns.kernel import (
     table_type,
 )
 from bandit_worker.config import Config
-from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, REWARD_CODES
+from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, NO_VERSION, RESTRICTED, REWARD_CODES
 from bandit_worker.ingest.features import FeatureTables, feature_field, read_features
 from bandit_worker.ingest.layout import Layout
 from bandit_worker.ingest.times import DECLINED, token_time
@@ -31,9 +31,11 @@ VALID, DEFERRED, NO_TIME, FUTURE, NO_EXPERIMENT, UNKNOWN_EXPERIMENT = range(6)
 
 _FIELDS = (
     *("impression_id", "timestamp", "arm", "experiment", "position"),
-    *("holdout", "policy_version", "reward", "click_id"),
+    *("holdout", "policy_version", "reward", "click_id", "eligible"),
 )
-_ID, _TIME, _ARM, _EXPERIMENT, _POSITION, _HOLDOUT, _POLICY_VERSION, _REWARD, _CLICK_ID = range(len(_FIELDS))
+_ID, _TIME, _ARM, _EXPERIMENT, _POSITION, _HOLDOUT, _POLICY_VERSION, _REWARD, _CLICK_ID, _ELIGIBLE = range(
+    len(_FIELDS)
+)
 _FIRST_FEATURE = len(_FIELDS)
 
 _RULE = table_type("key", "window", "reward_code", "features_key", "first_feature", "features")
@@ -159,7 +161,9 @@ def _extract_impressions(
         row["window"], row["reward_code"] = rule["window"], rule["reward_code"]
         row["position"] = tokens[leaves[_POSITION, 0]]["value"]
         row["holdout"] = tokens[leaves[_HOLDOUT, 0]]["value"]
-        row["policy_version"] = -1 if version["kind"] == NULL else version["value"]
+        row["policy_version"] = NO_VERSION if version["kind"] == NULL else version["value"]
+        if tokens[leaves[_ELIGIBLE, 0]]["kind"] != NULL:
+            row["policy_version"] = RESTRICTED
         if rule["features_key"]:
             first, values = rule["first_feature"], contexts[index]
             values[0], own = rule["features_key"], features[first : first + rule["features"]]

@@ -77,6 +77,7 @@ def admit_impressions(
         entry["flags"] = row["reward_code"] | (HOLDOUT if row["holdout"] else 0)
         cell = cells[accepted]
         _start_cell(cell, entry)
+        cell["policy_version"] = row["policy_version"]
         cell["first"], cell["last"], cell["impressions"] = row["time"], row["time"], 1
         places[accepted] = at
         accepted += 1

@@ -70,6 +70,10 @@ class Shard:
     def is_replaying(self) -> bool:
         return self.offset < self._restored.emitted
 
+    @property
+    def watermark(self) -> int:
+        return self._watermark
+
     def held_events(self, exact: bool = False) -> int:
         """Unless `exact`, this counts expired entries whose space has not been taken back."""
         memory = self._memory

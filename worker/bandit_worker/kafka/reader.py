@@ -83,11 +83,10 @@ class BatchReader:
             if polled:
                 private.prefetch(self._consumer)
         return [
-            Fetch(
-                Partition(*at), _chunks(Partition(*at), raw), raw.end, raw.end >= self._consumer.highwater(at)
-            )
+            Fetch(Partition(*at), _chunks(Partition(*at), raw), raw.end, behind <= 0, max(behind, 0))
             for at, raws in polled.items()
             for raw in raws
+            for behind in [self._consumer.highwater(at) - raw.end]
         ]
 
 

@@ -15,9 +15,11 @@ from bandit_worker.learn.delay import arrived_shares
 from bandit_worker.learn.experiment import Experiment
 from bandit_worker.learn.history import by_position, extents, traffic_shares
 from bandit_worker.learn.lift import measure_lift
-from bandit_worker.learn.regret import estimated_regret
+from bandit_worker.learn.regret import Regrets, estimated_regrets
+from bandit_worker.learn.reporting import report_of
 from bandit_worker.learn.reservoir import Reservoir
 from bandit_worker.messages.policy import ArmPolicy, Policy, Verdict
+from bandit_worker.messages.report import Report
 from bandit_worker.models.observations import Observations
 from bandit_worker.models.visibility import visibility
 from bandit_worker.policies import Rule, rule_named
@@ -58,6 +60,7 @@ class Assessment:
             self._rule = rule_named(settings.policy)
         seen = self._observations()
         self._contest = Contest(seen, self._rule.fit(seen), np.flatnonzero(seen.served))
+        self._regrets = self._estimate_regrets()
 
     def policy(self, name: str, version: int, published_at: datetime) -> Policy:
         history = self._experiment.state.history
@@ -68,7 +71,7 @@ class Assessment:
             published_at=published_at,
             policy=self._settings.policy,
             arms=self._arms(allocation),
-            estimated_regret=self._regret(),
+            estimated_regret=max(self._regrets.of_traffic.sum(), 0),
             verdict=None if self._context else self._verdict(),
             holdout=self._settings.holdout,
             lift=measure_lift(history, self._arrived) if history.holdout.any() else None,
@@ -76,6 +79,10 @@ class Assessment:
             visibility=self._visibility.tolist() if len(self._visibility) > 1 else [],
             model=self._rule.model if isinstance(self._rule, ContextualRule) else None,
         )
+
+    def report(self, version: int) -> Report:
+        state, window = self._experiment.state, micros(self._settings.attribution_window)
+        return report_of(state, self._regrets, window, self._now, self._click_clock, version)
 
     def _measure_visibility(self) -> Floats:
         history = self._experiment.state.history
@@ -85,16 +92,16 @@ class Assessment:
         clicks = by_position(history, REWARD_SUMS).sum(axis=0).clip(0) * rewards / squares
         return visibility(np.tensordot(self._arrived, self._shown, 1), clicks)
 
-    def _regret(self) -> float:
+    def _estimate_regrets(self) -> Regrets:
         arms = self._experiment.state.arms
         if self._context:
             reservoir, fit = self._context
-            coefficients = fit.estimate.coefficients
-            return reservoir.regret(
-                fit.encoder, coefficients, self._settings.is_logistic, fit.visibility, arms
+            coefficients, shown = fit.estimate.coefficients, self._shown.sum(axis=(1, 2))
+            return reservoir.regrets(
+                fit.encoder, coefficients, self._settings.is_logistic, fit.visibility, arms, shown
             )
         means = self._contest.fit.past_means
-        return estimated_regret(self._shown, self._visibility, means, self._first, self._last, arms)
+        return estimated_regrets(self._shown, self._visibility, means, self._first, self._last, arms)
 
     def _observations(self) -> Observations:
         settings, state = self._settings, self._experiment.state

@@ -95,14 +95,18 @@ def extents(epochs: Table) -> tuple[Ints, Ints]:
     return np.where(empty, epochs["start"], epochs["first"]), np.where(empty, epochs["start"], epochs["last"])
 
 
-def traffic_shares(history: HistoryState, now: int) -> Floats:
-    """Each arm's share of the last minute's impressions, or of the last thousand if those are more."""
-    shown = history.sums[:, :, IMPRESSION_SUMS]
-    totals, (_, last) = shown.sum(axis=1), extents(history.epochs)
+def recent_parts(history: HistoryState, now: int) -> Floats:
+    """How much of each epoch is recent: the last minute, or the last thousand impressions if that is more."""
+    totals, (_, last) = history.sums[:, :, IMPRESSION_SUMS].sum(axis=1), extents(history.epochs)
     newest = min(now, last.max(initial=NEVER)) if now > NEVER else NEVER
     wanted = max(totals[last > newest - _RECENT_SPAN].sum(), _RECENT_IMPRESSIONS)
     newer = totals.sum() - np.cumsum(totals)
-    recent = ((wanted - newer) / np.maximum(totals, 1)).clip(0, 1) @ shown
+    return np.asarray(((wanted - newer) / np.maximum(totals, 1)).clip(0, 1))
+
+
+def traffic_shares(history: HistoryState, now: int) -> Floats:
+    """Each arm's share of the recent impressions."""
+    recent = recent_parts(history, now) @ history.sums[:, :, IMPRESSION_SUMS]
     return np.asarray(recent / max(recent.sum(), 1))
 
 

@@ -1,6 +1,7 @@
 """The learner: a pure function of the evidence log."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from datetime import datetime
 
 import numpy as np
@@ -16,7 +17,7 @@ from bandit_worker.formats.evidence import (
 from bandit_worker.formats.outcomes import CLICKS, IMPRESSIONS, OUTCOMES
 from bandit_worker.formats.snapshot import SHARD, Snapshot
 from bandit_worker.learn.assessment import Assessment
-from bandit_worker.learn.experiment import Experiment
+from bandit_worker.learn.experiment import Cells, Experiment
 from bandit_worker.learn.sorting import cells_by_experiment
 from bandit_worker.limits import MAX_ARMS_IN_ALL
 from bandit_worker.messages.policy import Policy
@@ -55,6 +56,8 @@ class Learner:
         """Experiments whose policy may differ since the caller last emptied this."""
         self.has_news = False
         """Whether anything but ticks has arrived since the last tick."""
+        self.observer: Callable[[str, Cells], None] | None = None
+        """Is shown each experiment's evidence as it is learned."""
         self._index_arms()
         self._apply_settings()
 
@@ -88,14 +91,15 @@ class Learner:
             self._receive(record)
 
     def policy(self, name: str, published_at: datetime) -> Policy | None:
+        assessment = self.assessment(name)
+        return assessment.policy(name, self.version, published_at) if assessment else None
+
+    def assessment(self, name: str) -> Assessment | None:
         """As of the last tick. None if the experiment is not configured or has no arm to serve."""
         experiment = self._experiments.get(name)
         if experiment is None or experiment.settings is None or not experiment.served.any():
             return None
-        assessment = Assessment(
-            experiment, experiment.settings, self._state.frontier, self._state.click_clock
-        )
-        return assessment.policy(name, self.version, published_at)
+        return Assessment(experiment, experiment.settings, self._state.frontier, self._state.click_clock)
 
     def tally(self) -> Tally:
         state = self._state
@@ -151,6 +155,8 @@ class Learner:
             if name is None:  # clicks on arms that made way for others
                 state.untracked_events += int(cells.clicks["clicks"].sum())
                 continue
+            if self.observer:
+                self.observer(name, cells)
             experiment = self._experiments[name]
             arms_before = len(experiment)
             state.untracked_events += experiment.add(

@@ -8,9 +8,11 @@ from bandit_worker.columns.kernel import Floats, Ints, Table
 from bandit_worker.contextual.encoding import Encoder
 from bandit_worker.formats.evidence import Samples
 from bandit_worker.formats.snapshot import POSITION_CLASSES, ContextState, position_class
+from bandit_worker.learn.regret import Regrets
 from bandit_worker.models.regression import predict
 
 _SIZE = 4096
+_ROWS_AVERAGED = 128
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -60,10 +62,16 @@ class Reservoir:
 
         return expected
 
-    def regret(
-        self, encoder: Encoder, coefficients: Floats, is_logistic: bool, visibility: Floats, arms: Table
-    ) -> float:
-        """Against the live arms that are best for each context, in their best order."""
+    def regrets(
+        self,
+        encoder: Encoder,
+        coefficients: Floats,
+        is_logistic: bool,
+        visibility: Floats,
+        arms: Table,
+        shown: Floats,
+    ) -> Regrets:
+        """Against the live arms that are best for each context, in their best order. `shown` is [epoch]."""
         rows, values = self._state.reservoir.rows, self._state.reservoir.values
         means, times = predict(encoder.vectors(values) @ coefficients.T, is_logistic), rows["time"][:, None]
         is_live = (arms["first_seen"] <= times) & (times <= arms["served_until"])
@@ -74,5 +82,14 @@ class Reservoir:
             ]
         else:
             best = live.max(axis=1, initial=-np.inf)
-        gaps = (best - means[np.arange(len(rows)), rows["arm"]]) * visibility[classes]
-        return max(float(gaps[np.isfinite(gaps)].sum() / self._share_kept), 0.0)
+        average = (means * is_live).sum(axis=1) / np.maximum(is_live.sum(axis=1), 1)
+        gaps = (best - [means[np.arange(len(rows)), rows["arm"]], average]) * visibility[classes]
+        gaps = np.where(np.isfinite(gaps), gaps, 0)[:, np.argsort(rows["time"])] / self._share_kept
+        return Regrets(*(_spread(each, shown) for each in gaps))
+
+
+def _spread(gaps: Floats, shown: Floats) -> Floats:
+    """Shares a sample's gaps, in order of time, among the epochs. A short one may have no row of its own."""
+    knots = np.linspace(0, len(gaps), len(gaps) // _ROWS_AVERAGED + 2).astype(np.int64)
+    ends = len(gaps) * shown.cumsum() / max(shown.sum(), 1)
+    return np.asarray(np.diff(np.interp(ends, knots, np.append(0, gaps.cumsum())[knots]), prepend=0))

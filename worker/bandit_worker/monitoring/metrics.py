@@ -1,32 +1,34 @@
-"""Every Prometheus series, read from what was last published."""
+"""Every Prometheus series. They are worked out on the scrape's thread, from what the loop left behind."""
 
-from collections.abc import Iterator
-from heapq import nlargest
+import platform
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from importlib.metadata import version
+from itertools import accumulate
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily as Histogram
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from bandit_worker.learn.roster import PROBATION
-from bandit_worker.limits import MAX_ARMS_IN_METRICS
 from bandit_worker.messages.policy import ArmPolicy, Policy
 from bandit_worker.messages.status import Tally
-from bandit_worker.runtime.vitals import Vitals
+from bandit_worker.monitoring.selection import arms_for_each, exported_arms
+from bandit_worker.runtime.vitals import DURATION_EDGES_S, Outlook, Vitals
+from bandit_worker.units import EPOCH, NEVER, SECOND, micros
 
 _DROPPED = ("duplicate", "late", "orphan", "invalid")
-_FOR_EACH_ARM = (
-    (GaugeMetricFamily, "bandit_traffic_share", "traffic_share", "The arm's share of recent impressions."),
-    (GaugeMetricFamily, "bandit_policy_weight", "weight", "The share that the published policy asks for."),
-    (CounterMetricFamily, "bandit_impressions_total", "impressions", "Impressions accepted."),
-    (CounterMetricFamily, "bandit_clicks_total", "clicks", "Clicks accepted."),
+_Kind = type[Gauge] | type[Counter]
+_FOR_EACH_ARM: tuple[tuple[_Kind, str, str, Callable[[ArmPolicy], float]], ...] = (
+    (Gauge, "traffic_share", "The arm's share of recent impressions.", lambda arm: arm.traffic_share),
+    (Gauge, "policy_weight", "The share that the published policy asks for.", lambda arm: arm.weight),
+    (Counter, "impressions_total", "Impressions accepted.", lambda arm: arm.impressions),
+    (Counter, "clicks_total", "Clicks accepted.", lambda arm: arm.clicks),
+    (Gauge, "posterior_mean", "The mean reward of an impression.", lambda arm: arm.mean),
+    (Gauge, "posterior_lower", "The lower end of the mean's 95% interval.", lambda arm: arm.interval[0]),
+    (Gauge, "posterior_upper", "The upper end of the mean's 95% interval.", lambda arm: arm.interval[1]),
+    (Gauge, "p_best", "The posterior probability of being the best arm.", lambda arm: arm.p_best),
 )
-
-
-def exported_arms(policy: Policy) -> list[ArmPolicy]:
-    """All of them, unless there are so many that names are probably being invented."""
-    if len(policy.arms) <= MAX_ARMS_IN_METRICS:
-        return policy.arms
-    real = (arm for arm in policy.arms if arm.weight or arm.impressions >= PROBATION)
-    return nlargest(MAX_ARMS_IN_METRICS, real, key=lambda arm: arm.impressions)
 
 
 class WorkerCollector(Collector):
@@ -34,51 +36,134 @@ class WorkerCollector(Collector):
 
     def __init__(self, vitals: Vitals) -> None:
         self._vitals = vitals
+        self._build = {"version": version("bandit-worker"), "python": platform.python_version()}
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily(
-            "bandit_config_refused",
-            "1 while the config file is bad, and an older one stays in force.",
-            self._vitals.is_config_refused,
-        )
-        if outlook := self._vitals.outlook:
-            yield from _experiment_series(list(outlook.policies.values()))
+        vitals, outlook = self._vitals, self._vitals.outlook
+        build = [(list(self._build.values()), 1)]
+        yield _family(Gauge, "build_info", "Always 1.", list(self._build), build)
+        yield from _process_series(vitals)
+        if vitals.is_stuck:
+            return
+        yield from _load_series(vitals)
+        if outlook:
+            idle_s = vitals.clock.seconds() - outlook.published_s
+            yield Gauge("bandit_learner_idle_seconds", "Time since the learner last published.", idle_s)
             yield from _event_series(outlook.tally)
+            yield from _experiment_series(outlook, vitals.clock.wall())
+            yield from _arm_series(list(outlook.policies.values()))
 
 
-def _experiment_series(policies: list[Policy]) -> Iterator[Metric]:
-    regret = GaugeMetricFamily(
-        "bandit_estimated_regret",
-        "Reward lost so far against the best live arm, by the posterior.",
-        labels=["experiment"],
+def _family(
+    kind: _Kind, name: str, meaning: str, labels: list[str], samples: Iterable[tuple[Sequence[str], float]]
+) -> Metric:
+    family = kind(f"bandit_{name}", meaning, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, value)
+    return family
+
+
+def _by(label: str, kind: _Kind, name: str, meaning: str, values: Mapping[str, float]) -> Metric:
+    return _family(kind, name, meaning, [label], (([key], value) for key, value in values.items()))
+
+
+def _buckets(edges: Iterable[float], counts: Iterable[int]) -> list[tuple[str, float]]:
+    return list(zip([*map(str, edges), "+Inf"], counts, strict=True))
+
+
+def _process_series(vitals: Vitals) -> Iterator[Metric]:
+    yield Gauge("bandit_ready", "1 while /readyz answers 200.", vitals.why_not_ready() is None)
+    refusal = "1 while the config file is bad, and an older one stays in force."
+    yield Gauge("bandit_config_refused", refusal, vitals.is_config_refused)
+    yield _by("topic", Counter, "consumed_records_total", "Offsets read by this process.", vitals.consumed)
+    batches = vitals.batches
+    yield Histogram(
+        "bandit_batch_duration_seconds",
+        "The time taken by each turn of the loop that had records to work on.",
+        _buckets(DURATION_EDGES_S, accumulate(batches.counts)),
+        batches.sum_s,
     )
-    for policy in policies:
-        regret.add_metric([policy.experiment], policy.estimated_regret)
-    yield regret
-    arms = [(policy.experiment, arm) for policy in policies for arm in exported_arms(policy)]
-    for family_type, name, field, meaning in _FOR_EACH_ARM:
-        family = family_type(name, meaning, labels=["experiment", "arm"])
-        for experiment, arm in arms:
-            family.add_metric([experiment, arm.arm], getattr(arm, field))
-        yield family
+
+
+def _load_series(vitals: Vitals) -> Iterator[Metric]:
+    load = vitals.load
+    yield _by("topic", Gauge, "consumer_lag_records", "Offsets that this worker has yet to read.", load.lag)
+    yield Gauge("bandit_join_held_events", "Entries in the memory of this worker's join.", load.held_events)
+    if load.watermark > NEVER:
+        delay_s = (vitals.clock.wall() - load.watermark) / SECOND
+        yield Gauge("bandit_watermark_delay_seconds", "The age at which an event is late.", delay_s)
 
 
 def _event_series(tally: Tally) -> Iterator[Metric]:
-    dropped = CounterMetricFamily(
-        "bandit_dropped_events_total", "Records not accepted.", labels=["stream", "reason"]
+    streams, clicks = dict(tally.events), tally.events.clicks
+    for outcome, meaning in (("read", "Records counted."), ("accepted", "Records accepted.")):
+        counted = {stream: getattr(counts, outcome) for stream, counts in streams.items()}
+        yield _by("stream", Counter, f"{outcome}_events_total", meaning, counted)
+    dropped = (
+        ([stream, reason], count)
+        for stream, counts in streams.items()
+        for reason, count in counts
+        if reason in _DROPPED
     )
-    for stream, counts in tally.events:
-        for reason, count in counts:
-            if reason in _DROPPED:
-                dropped.add_metric([stream, reason], count)
-    yield dropped
-    yield CounterMetricFamily(
-        "bandit_lost_offsets_total",
-        "Input offsets deleted or skipped before they were read.",
-        tally.lost_offsets,
-    )
-    yield CounterMetricFamily(
-        "bandit_untracked_events_total",
-        "Accepted events in no arm's totals, for too many arms.",
-        tally.untracked_events,
-    )
+    yield _family(Counter, "dropped_events_total", "Records not accepted.", ["stream", "reason"], dropped)
+    yield Gauge("bandit_waiting_clicks", "Clicks whose impression has not been read yet.", clicks.waiting)
+    if settled := clicks.accepted + clicks.orphan + clicks.late:
+        meaning = "Accepted clicks over accepted, orphan and late ones, since the beginning."
+        yield Gauge("bandit_click_join_ratio", meaning, clicks.accepted / settled)
+    lost = "Input offsets deleted or skipped before they were read."
+    yield Counter("bandit_lost_offsets_total", lost, tally.lost_offsets)
+    untracked = "Accepted events in no arm's totals, for too many arms."
+    yield Counter("bandit_untracked_events_total", untracked, tally.untracked_events)
+
+
+def _experiment_series(outlook: Outlook, now: int) -> Iterator[Metric]:
+    policies, reports = outlook.policies.items(), outlook.reports.items()
+    gauges: dict[tuple[str, str], Mapping[str, float]] = {
+        ("estimated_regret", "Reward lost so far against the best live arm, by the posterior."): {
+            name: policy.estimated_regret for name, policy in policies
+        },
+        ("even_split_regret", "The estimated regret of splitting the same traffic evenly."): {
+            name: report.even_split_regret for name, report in reports
+        },
+        ("regret_per_impression", "The estimated regret of a recent impression."): {
+            name: report.regret_per_impression for name, report in reports
+        },
+        ("even_split_regret_per_impression", "The same, had traffic been split evenly."): {
+            name: report.even_split_regret_per_impression for name, report in reports
+        },
+        ("decided", "1 while choosing the leader is expected to lose no more than tolerated_loss."): {
+            name: policy.verdict.decided for name, policy in policies if policy.verdict
+        },
+        ("policy_version", "The version last published."): {
+            name: policy.version for name, policy in policies
+        },
+        ("policy_age_seconds", "Time since the policy was published. It grows while nothing changes."): {
+            name: (now - micros(policy.published_at - EPOCH)) / SECOND for name, policy in policies
+        },
+        ("pending_impressions", "Impressions whose attribution window is still open."): {
+            name: report.pending_impressions for name, report in reports
+        },
+        ("traffic_mismatch_ratio", "How far the worst arm's traffic is from the served policies, 0 to 1."): {
+            name: report.mismatch.excess for name, report in reports if report.mismatch
+        },
+    }
+    for (name, meaning), values in gauges.items():
+        yield _by("experiment", Gauge, name, meaning, values)
+    histogram = Histogram("bandit_click_delay_seconds", "From impression to click.", labels=["experiment"])
+    for name, report in reports:
+        delays = report.delays
+        buckets = _buckets(delays.edges_s, [*delays.clicks_up_to, delays.clicks])
+        histogram.add_metric([name], buckets, delays.sum_s)
+    yield histogram
+
+
+def _arm_series(policies: list[Policy]) -> Iterator[Metric]:
+    most = arms_for_each(policies)
+    chosen = {policy.experiment: exported_arms(policy, most) for policy in policies}
+    omitted = {policy.experiment: len(policy.arms) - len(chosen[policy.experiment]) for policy in policies}
+    yield _by("experiment", Gauge, "omitted_arms", "Arms that have no series, for lack of room.", omitted)
+    for kind, name, meaning, value_of in _FOR_EACH_ARM:
+        samples = (
+            ((experiment, arm.arm), value_of(arm)) for experiment, arms in chosen.items() for arm in arms
+        )
+        yield _family(kind, name, meaning, ["experiment", "arm"], samples)

@@ -1,22 +1,44 @@
-"""`/metrics`, `/healthz` and `/readyz`, served from their own thread."""
+"""The status page, `/metrics`, `/healthz` and `/readyz`, served from their own threads."""
 
+import gzip
 import logging
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
+from importlib.resources import files
 from socketserver import ThreadingMixIn
 from threading import Thread
+from urllib.parse import parse_qsl
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
+from prometheus_client import CollectorRegistry, ProcessCollector
 
 from bandit_worker.config.root import MetricsConfig
 from bandit_worker.errors import BanditError
+from bandit_worker.monitoring.exposition import render
 from bandit_worker.monitoring.metrics import WorkerCollector
+from bandit_worker.monitoring.overview import Overview
 from bandit_worker.runtime.vitals import Vitals
 
 logger = logging.getLogger(__name__)
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/status.css": ("status.css", "text/css"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+    **{
+        f"/{name}.js": (f"{name}.js", "text/javascript")
+        for name in ("status", "experiment", "charts", "text")
+    },
+}
+_HEADERS = {
+    "Allow": "GET, HEAD",
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
 
 
 class _QuietHandler(WSGIRequestHandler):
@@ -37,32 +59,53 @@ class _Server(ThreadingMixIn, WSGIServer):
         logger.debug("A monitoring request failed.", exc_info=True)
 
 
-def monitoring_app(vitals: Vitals) -> WSGIApplication:
+def monitoring_app(vitals: Vitals, overview: Callable[[str], Overview]) -> WSGIApplication:
     registry = CollectorRegistry()
     registry.register(WorkerCollector(vitals))
     ProcessCollector(registry=registry)
-    metrics: WSGIApplication = make_wsgi_app(registry)
     probes = {"/healthz": vitals.why_not_live, "/readyz": vitals.why_not_ready}
+    folder = files(__package__) / "page"
+    page = {path: ((folder / name).read_bytes(), kind) for path, (name, kind) in _PAGE.items()}
+
+    def answer(environ: WSGIEnvironment) -> tuple[HTTPStatus, bytes, str]:
+        path = environ["PATH_INFO"]
+        if environ["REQUEST_METHOD"] not in ("GET", "HEAD"):
+            return HTTPStatus.METHOD_NOT_ALLOWED, b"This port is read-only.\n", "text/plain"
+        if path == "/metrics":
+            return HTTPStatus.OK, render(registry), "text/plain; version=0.0.4"
+        if path == "/status.json":
+            find = dict(parse_qsl(environ.get("QUERY_STRING", ""))).get("find", "")
+            return HTTPStatus.OK, overview(find).model_dump_json().encode(), "application/json"
+        if path in page:
+            return HTTPStatus.OK, *page[path]
+        if path not in probes:
+            return HTTPStatus.NOT_FOUND, b"See /, /metrics, /healthz and /readyz.\n", "text/plain"
+        if problem := probes[path]():
+            return HTTPStatus.SERVICE_UNAVAILABLE, f"{problem}\n".encode(), "text/plain"
+        return HTTPStatus.OK, b"ok\n", "text/plain"
 
     def app(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        path = environ["PATH_INFO"]
-        if path == "/metrics":
-            return metrics(environ, start_response)
-        if path in probes:
-            problem = probes[path]()
-            status, text = ("503 Service Unavailable", problem) if problem else ("200 OK", "ok")
-        else:
-            status, text = "200 OK" if path == "/" else "404 Not Found", "See /metrics, /healthz and /readyz."
+        status, body, kind = answer(environ)
+        headers = _HEADERS | {"Content-Type": f"{kind}; charset=utf-8"}
+        if "gzip" in environ.get("HTTP_ACCEPT_ENCODING", ""):
+            body, headers["Content-Encoding"] = gzip.compress(body, compresslevel=1), "gzip"
         start_response(
-            status, [("Content-Type", "text/plain; charset=utf-8"), ("X-Content-Type-Options", "nosniff")]
+            f"{status.value} {status.phrase}", [*headers.items(), ("Content-Length", str(len(body)))]
         )
-        return [f"{text}\n".encode()]
+        return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
 
     return app
 
 
+def page_address(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+
+
 @contextmanager
-def serve_monitoring(config: MetricsConfig, vitals: Vitals) -> Iterator[None]:
+def serve_monitoring(
+    config: MetricsConfig, vitals: Vitals, overview: Callable[[str], Overview]
+) -> Iterator[None]:
     try:
         server = _Server(config.host, config.port)
     except OSError as error:
@@ -71,9 +114,10 @@ def serve_monitoring(config: MetricsConfig, vitals: Vitals) -> Iterator[None]:
             "Choose another port in [metrics], or with BANDIT_METRICS__PORT."
         ) from None
     with server:
-        server.set_app(monitoring_app(vitals))
+        server.set_app(monitoring_app(vitals, overview))
         Thread(target=server.serve_forever, name="monitoring", daemon=True).start()
-        logger.info("Metrics are at http://%s:%d/metrics", config.host, server.server_port)
+        address = page_address(config.host, server.server_port)
+        logger.info("The status page is at %s and metrics are at %smetrics", address, address)
         try:
             yield
         finally:

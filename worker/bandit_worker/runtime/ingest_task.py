@@ -1,7 +1,7 @@
 """Runs the ingest stage for the input partitions that this worker owns."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 
 from bandit_worker.config import Config
 from bandit_worker.errors import StateError
@@ -34,6 +34,7 @@ class IngestTask:
         self._in_flight: dict[Partition, Commit] = {}
         self._acknowledged: dict[Partition, Commit] = {}
         self._board: dict[int, int] = {}
+        self._ends: dict[Partition, int] = {}
         self._partition_counts: tuple[int, ...] = ()
         self._surveyed_progress = NEVER
         self._last_round_s = self._last_complaint_s = -float("inf")
@@ -54,6 +55,18 @@ class IngestTask:
             self._outbox.newest_progress()
             > self._surveyed_progress + micros(self._config.allowed_lateness) // 2
         )
+
+    def offsets(self) -> Counter[str]:
+        """How far the owned partitions have been read, summed for each topic."""
+        offsets = Counter(dict.fromkeys(self._topics, 0))
+        for partition, source in self._sources.items():
+            offsets[partition.topic] += self._outbox.cursors[source].offset
+        return offsets
+
+    def lag(self) -> dict[Partition, int]:
+        """Against the ends at the last survey."""
+        cursors = self._outbox.cursors
+        return {at: max(end - cursors[self._sources[at]].offset, 0) for at, end in self._ends.items()}
 
     def decode(self, fetches: list[Fetch]) -> None:
         """Decode a round's worth, and send the dead letters. The rest waits for the next turn."""
@@ -89,7 +102,8 @@ class IngestTask:
             if partition.topic in self._topics
         }
         newest = max(self._outbox.newest_progress(), *self._board.values(), NEVER)
-        for partition, end in self._log.store.ends(self._sources).items():
+        self._ends = self._log.store.ends(self._sources)
+        for partition, end in self._ends.items():
             source = self._sources[partition]
             if self._outbox.cursors[source].offset >= end:
                 self._outbox.note_end(source, newest - micros(self._config.max_outage))

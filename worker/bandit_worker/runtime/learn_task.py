@@ -10,9 +10,11 @@ from bandit_worker.formats.manifest import TALLY_KEY
 from bandit_worker.formats.snapshot import SNAPSHOT
 from bandit_worker.learn.learner import Learner
 from bandit_worker.messages.policy import Policy
+from bandit_worker.messages.report import Report
 from bandit_worker.messages.status import Tally
 from bandit_worker.runtime.log import Clock, Fetch, Log, Partition
 from bandit_worker.runtime.published import Publication, Published
+from bandit_worker.runtime.reporter import Reporter
 from bandit_worker.runtime.snapshots import Position, SnapshotStore, internal_messages
 from bandit_worker.runtime.vitals import Outlook
 from bandit_worker.units import to_datetime
@@ -34,6 +36,9 @@ class LearnTask:
         self._saved_offset = self.offset
         self._policies = Published(log.store, kafka.policies_topic)
         self._tallies = Published(log.store, kafka.status_topic)
+        self._reporter = Reporter(self._policies)
+        self.learner.observer = self._reporter.observe
+        self._published_offset = self._current_from = 0
         self._author = uuid4().hex
         self._is_tick_wanted, self._is_tick_pending = True, False
         self._next_tick_s = clock.seconds()
@@ -47,6 +52,17 @@ class LearnTask:
     @property
     def unsaved(self) -> int:
         return self.offset - self._saved_offset
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the outlook includes all that any other worker has shown. If not, counters would fall."""
+        return self._published_offset >= self._current_from
+
+    def resume(self) -> None:
+        """Call after a rebalance, during which another worker may have had the evidence for a while."""
+        end = self._log.store.ends([self._evidence])[self._evidence]
+        if end > self._published_offset:
+            self._current_from, self._is_tick_wanted = end, True
 
     def configure(self, config: Config) -> None:
         """The experiments' settings come through the log instead, so that every worker sees the same."""
@@ -108,21 +124,27 @@ class LearnTask:
 
     def _publish(self) -> None:
         learner, now, before = self.learner, to_datetime(self._clock.wall()), self.outlook
-        fresh = {name: learner.policy(name, now) for name in sorted(learner.changed)}
+        policies, reports = (dict(before.policies), dict(before.reports)) if before else ({}, {})
+        fresh = {}
+        for name in sorted(learner.changed):
+            if assessment := learner.assessment(name):
+                fresh[name.encode()] = policies[name] = assessment.policy(name, learner.version, now)
+                reports[name] = self._reporter.complete(policies[name], assessment.report(learner.version))
+            elif name in policies:
+                del policies[name], reports[name]
         learner.changed.clear()
-        self._write(self._policies, {name.encode(): policy for name, policy in fresh.items() if policy})
+        self._write(self._policies, fresh)
         # The counts after the policies, so that whoever sees the counts can find policies that include them.
         tally = learner.tally()
-        self._write(self._tallies, {TALLY_KEY: tally})
-        policies = {
-            name: each for name, each in {**(before.policies if before else {}), **fresh}.items() if each
-        }
-        self.outlook = Outlook(policies, tally)
+        self._write(self._tallies, {**self._reporter.take_due(), TALLY_KEY: tally})
+        self.outlook = Outlook(policies, reports, tally, self._clock.seconds())
+        self._published_offset = self.offset
+        self._is_tick_wanted |= self._reporter.is_behind or not self.is_current
         if not before or tally.lost_offsets > before.tally.lost_offsets or not before.tally.warnings():
             for warning in tally.warnings():
                 logger.error(warning)
 
-    def _write(self, published: Published, messages: Mapping[bytes, Policy | Tally]) -> None:
+    def _write(self, published: Published, messages: Mapping[bytes, Policy | Report | Tally]) -> None:
         values = {key: message.model_dump_json().encode() for key, message in messages.items()}
         for key, value in values.items():
             self._log.writer.publish(published.topic, value, key)

@@ -38,6 +38,8 @@ class Fetch(NamedTuple):
     end: int
     """The next offset, after any transaction markers."""
     is_at_end: bool
+    behind: int = 0
+    """How many offsets the partition had after `end`."""
 
 
 class Store(Protocol):

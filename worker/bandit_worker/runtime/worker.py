@@ -5,6 +5,7 @@ and a crash are the same thing, and there is one path of recovery.
 """
 
 import logging
+from collections import Counter
 
 from bandit_worker.config import Config
 from bandit_worker.errors import BanditError, LogError
@@ -16,7 +17,8 @@ from bandit_worker.runtime.join_task import JoinTask
 from bandit_worker.runtime.learn_task import LearnTask
 from bandit_worker.runtime.lineage import manifest_of, verify_lineage
 from bandit_worker.runtime.log import Clock, Log, Partition
-from bandit_worker.runtime.vitals import Vitals
+from bandit_worker.runtime.vitals import Load, Vitals
+from bandit_worker.units import NEVER
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ class Worker:
         self._joins: dict[Partition, JoinTask] = {}
         self._learn: LearnTask | None = None
         self._saved_s: dict[Partition, float] = {}
+        self._behind: dict[Partition, int] = {}
+        self._measured_offsets = Counter[str]()
         self._surveyed_s = self._watched_s = self._polled_s = -float("inf")
         self._announced: Configure | None = None
         self._config_in_force_s = clock.seconds()
@@ -57,6 +61,7 @@ class Worker:
         ahead = ingest.too_far_ahead()
         self._log.member.pause_only(ahead | ingest.unfinished())
         fetches = self._log.member.poll(0 if ingest.is_busy else min(interval_s / 4, _POLL_S))
+        started_s, has_records = self._clock.seconds(), bool(fetches) or ingest.is_busy
 
         # 1. Decode new input while the last turn's messages are in flight.
         ingest.decode([each for each in fetches if each.partition not in self._stateful()])
@@ -71,11 +76,14 @@ class Worker:
         for fetch in fetches:
             if task := self._stateful().get(fetch.partition):
                 task.apply(fetch)
+                self._behind[fetch.partition] = fetch.behind
         self._check_memory()
         self._steer_learner()
         # 4. Store one stage's state, so that the log behind it can go.
         self._save_one()
         self._vitals.note_work()
+        if has_records:
+            self._vitals.note_batch(self._clock.seconds() - started_s)
         # Fetching a trickle as fast as it comes would keep a core busy.
         if not ingest.is_busy and all(each.is_at_end for each in fetches):
             self._clock.sleep(max(self._polled_s + min(interval_s / 20, _POLL_S) - self._clock.seconds(), 0))
@@ -109,7 +117,7 @@ class Worker:
             ingest.commit(wait=True)
 
     def _rejoin(self) -> None:
-        self._vitals.outlook = None
+        self._vitals.note_release()
         self._settle_ingest()
         assignment = self._log.member.rejoin()
         if assignment is None:
@@ -125,11 +133,14 @@ class Worker:
             self._learn = None
         elif self._learn is None:
             self._learn = LearnTask(config, log, self._clock, self._shards)
+        else:
+            self._learn.resume()
         for partition, task in self._stateful().items():
             log.member.seek(partition, task.offset)
             self._saved_s.setdefault(partition, self._clock.seconds())
         inputs = sorted(partition for partition in assignment if partition.topic in kafka.input_topics)
         self._ingest = IngestTask(config, log, self._clock, self._shards, inputs)
+        self._measured_offsets, self._behind = self._ingest.offsets(), {}
         self._survey(self._ingest)
         if self._announced is None:
             # A worker that is alone has nobody to disagree with, so even an old file holds.
@@ -151,6 +162,19 @@ class Worker:
                 raise LogError(f"The topic {name} was deleted.")
         ingest.survey(tuple(topics[name].partitions for name in self._config.kafka.input_topics))
         self._surveyed_s = self._clock.seconds()
+        self._measure(ingest)
+
+    def _measure(self, ingest: IngestTask) -> None:
+        offsets, lag = ingest.offsets(), Counter[str]()
+        self._vitals.note_consumed(
+            {topic: offsets[topic] - self._measured_offsets[topic] for topic in offsets}
+        )
+        self._measured_offsets = offsets
+        for partition, behind in (dict.fromkeys(self._stateful(), 0) | self._behind | ingest.lag()).items():
+            lag[partition.topic] += behind
+        shards = [task.shard for task in self._joins.values()]
+        watermark = min((shard.watermark for shard in shards), default=NEVER)
+        self._vitals.load = Load(lag, sum(shard.held_events() for shard in shards), watermark)
 
     def _steer_learner(self) -> None:
         if self._learn:
@@ -159,7 +183,7 @@ class Worker:
                 self._settle_config(self._learn.learner.configured)
                 self._watched_s = self._clock.seconds()
             self._learn.tick_if_due()
-            self._vitals.outlook = self._learn.outlook
+            self._vitals.outlook = self._learn.outlook if self._learn.is_current else None
 
     def _announce_config(self, revision: int) -> None:
         self._announced = configure_record(self._config, revision)

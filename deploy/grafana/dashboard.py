@@ -1,0 +1,213 @@
+"""The Grafana dashboard. `make deploy-files` writes it to dashboard.json."""
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.models import common as options
+from grafana_foundation_sdk.models import dashboard as model
+
+_SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
+_JOB = "job=${job:doublequote}"
+_EXPERIMENT = _JOB + ", experiment=${experiment:doublequote}"
+_MOST_ARMS = 12
+
+
+def _of_experiment(name: str, by: str = "experiment") -> str:
+    """One series, whichever worker has the learner."""
+    return f"max by ({by}) (bandit_{name}{{{_EXPERIMENT}}})"
+
+
+def _of_job(name: str, by: str = "job", combine: str = "max") -> str:
+    return f"{combine} by ({by}) (bandit_{name}{{{_JOB}}})"
+
+
+def _rate(counter: str) -> str:
+    """Summing the workers' own rates instead would count twice when the learner moves and comes back."""
+    return f"rate({counter}[$__rate_interval:$__interval])"
+
+
+def _of_leading_arms(name: str) -> str:
+    """The same arms over the whole range, which a plain topk would not give."""
+    shares = f"avg_over_time(bandit_traffic_share{{{_EXPERIMENT}}}[$__range] @ end())"
+    return f"{_of_experiment(name, 'arm')} and topk({_MOST_ARMS}, max by (arm) ({shares}))"
+
+
+def _quantiles(buckets: str) -> dict[str, str]:
+    levels = {"median": 0.5, "95th percentile": 0.95}
+    return {name: f"histogram_quantile({level}, {buckets})" for name, level in levels.items()}
+
+
+def _fill(panel, title: str, meaning: str, unit: str, queries: dict[str, str]):
+    """`queries` are keyed by their legends."""
+    for letter, (legend, query) in zip("ABCD", queries.items(), strict=False):
+        panel.with_target(prometheus.Dataquery().ref_id(letter).expr(query).legend_format(legend))
+    return panel.title(title).description(meaning).unit(unit).datasource(_SOURCE)
+
+
+def _graph(title: str, meaning: str, unit: str, queries: dict[str, str]) -> timeseries.Panel:
+    legend = common.VizLegendOptions().show_legend(True).display_mode(options.LegendDisplayMode.LIST)
+    tooltip = (
+        common.VizTooltipOptions().mode(options.TooltipDisplayMode.MULTI).sort(options.SortOrder.DESCENDING)
+    )
+    panel = timeseries.Panel().span(8).height(8).line_width(2).show_points(options.VisibilityMode.NEVER)
+    panel.legend(legend.placement(options.LegendPlacement.BOTTOM)).tooltip(tooltip)
+    return _fill(panel, title, meaning, unit, queries)
+
+
+def _number(title: str, meaning: str, unit: str, query: str) -> stat.Panel:
+    panel = stat.Panel().span(4).height(4).color_mode(options.BigValueColorMode.NONE)
+    panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+    # An instant query, so that a series that has gone shows no old value.
+    panel.with_target(prometheus.Dataquery().ref_id("A").expr(query).instant())
+    return _fill(panel, title, meaning, unit, {})
+
+
+def _learning() -> list[timeseries.Panel]:
+    return [
+        _graph(
+            "Regret",
+            "Reward lost so far against the best arm, by the posterior. It flattens as the policy learns.",
+            "short",
+            {"policy": _of_experiment("estimated_regret"), "even split": _of_experiment("even_split_regret")},
+        ).min(0),
+        _graph(
+            "Traffic share",
+            f"Each arm's share of recent impressions, as observed. The {_MOST_ARMS} largest are shown.",
+            "percentunit",
+            {"{{arm}}": _of_leading_arms("traffic_share")},
+        )
+        .stacking(common.StackingConfig().mode(options.StackingMode.NORMAL))
+        .fill_opacity(70)
+        .min(0)
+        .max(1),
+        _graph(
+            "Regret for each impression",
+            "The rate at which reward is being lost now.",
+            "short",
+            {
+                "policy": _of_experiment("regret_per_impression"),
+                "even split": _of_experiment("even_split_regret_per_impression"),
+            },
+        ).min(0),
+    ]
+
+
+def _posteriors() -> list[timeseries.Panel]:
+    faint = [
+        model.DynamicConfigValue("custom.lineWidth", 1),
+        model.DynamicConfigValue("custom.lineStyle", {"fill": "dash", "dash": [4, 4]}),
+        model.DynamicConfigValue("custom.hideFrom", {"legend": True, "tooltip": False, "viz": False}),
+        model.DynamicConfigValue("color", {"mode": "fixed", "fixedColor": "gray"}),
+    ]
+    means = {
+        "{{arm}}": "posterior_mean",
+        "{{arm}}, lower": "posterior_lower",
+        "{{arm}}, upper": "posterior_upper",
+    }
+    return [
+        _graph(
+            "Mean reward",
+            "The posterior mean of one impression's reward, between the ends of its 95% interval.",
+            "short",
+            {legend: _of_leading_arms(name) for legend, name in means.items()},
+        )
+        .override_by_query("B", faint)
+        .override_by_query("C", faint),
+        *(
+            _graph(title, meaning, "percentunit", {"{{arm}}": _of_leading_arms(name)}).min(0).max(1)
+            for title, meaning, name in (
+                ("P(best)", "The posterior probability of being the best arm.", "p_best"),
+                ("Policy weight", "The share that the published policy asks for.", "policy_weight"),
+            )
+        ),
+    ]
+
+
+def _health_now() -> list[stat.Panel]:
+    return [
+        _number("Ready workers", "Those whose /readyz answers 200.", "none", _of_job("ready", combine="sum")),
+        _number("Policy version", "As last published.", "none", _of_experiment("policy_version")),
+        _number("Policy age", "It grows while nothing changes.", "s", _of_experiment("policy_age_seconds")),
+        _number("Clicks that join", "Since the beginning.", "percentunit", _of_job("click_join_ratio")),
+        _number(
+            "Pending impressions", "Their windows are open.", "short", _of_experiment("pending_impressions")
+        ),
+        _number(
+            "Traffic mismatch",
+            "How far traffic is from the policies that were served. The alert fires above 10%.",
+            "percentunit",
+            _of_experiment("traffic_mismatch_ratio"),
+        ),
+    ]
+
+
+def _health_over_time() -> list[timeseries.Panel]:
+    batches = f"sum by (le) (rate(bandit_batch_duration_seconds_bucket{{{_JOB}}}[$__rate_interval]))"
+    delays = _rate(_of_experiment("click_delay_seconds_bucket", "le"))
+    graphs = [
+        (
+            "Events read",
+            "In all experiments.",
+            "cps",
+            {"{{stream}}": _rate(_of_job("read_events_total", "stream"))},
+        ),
+        (
+            "Events dropped",
+            "Invalid ones are in the dead letters topic.",
+            "cps",
+            {"{{reason}} {{stream}}": _rate(_of_job("dropped_events_total", "stream, reason"))},
+        ),
+        ("Click delay", "From impression to click.", "s", _quantiles(delays)),
+        (
+            "Consumer lag",
+            "Records not yet read. On the internal topics, one record is a whole batch.",
+            "short",
+            {"{{topic}}": _of_job("consumer_lag_records", "topic", "sum")},
+        ),
+        (
+            "Watermark delay",
+            "Normally allowed_lateness, and up to max_outage more while a partition is silent.",
+            "s",
+            {"{{instance}}": _of_job("watermark_delay_seconds", "instance")},
+        ),
+        ("Batch time", "One turn of a worker's loop.", "s", _quantiles(batches)),
+        (
+            "Waiting clicks",
+            "Their impression has not been read yet.",
+            "short",
+            {"clicks": _of_job("waiting_clicks")},
+        ),
+        (
+            "Events held by the join",
+            "A worker stops at max_pending_events.",
+            "short",
+            {"{{instance}}": _of_job("join_held_events", "instance")},
+        ),
+        ("Memory", "Resident.", "bytes", {"{{instance}}": f"process_resident_memory_bytes{{{_JOB}}}"}),
+    ]
+    return [_graph(*graph).min(0) for graph in graphs]
+
+
+def _choice(label: str, series: str) -> dashboard.QueryVariable:
+    variable = dashboard.QueryVariable(label).label(label.title()).datasource(_SOURCE)
+    variable.query(f"label_values({series}, {label})").sort(model.VariableSort.ALPHABETICAL_ASC)
+    return variable.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+
+
+def build_dashboard() -> model.Dashboard:
+    board = dashboard.Dashboard("Bandit worker").uid("bandit-worker").tags(["bandit-worker"])
+    board.refresh("10s").time("now-30m", "now").tooltip(model.DashboardCursorSync.CROSSHAIR)
+    board.with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+    board.with_variable(_choice("job", "bandit_build_info"))
+    board.with_variable(_choice("experiment", f"bandit_policy_version{{{_JOB}}}"))
+    rows = {
+        "Is it learning?": _learning(),
+        "Posteriors": _posteriors(),
+        "Pipeline health": [*_health_now(), *_health_over_time()],
+    }
+    for title, panels in rows.items():
+        board.with_row(dashboard.Row(title))
+        for panel in panels:
+            board.with_panel(panel)
+    built = board.build()
+    for number, panel in enumerate(built.panels, 1):
+        panel.id_val = number
+    return built

@@ -1,0 +1,70 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: bandit-worker
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {app.kubernetes.io/name: bandit-worker}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: bandit-worker}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 30 # a worker hands over within 15
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: bandit-worker}
+      containers:
+        - name: worker
+          image: bandit-worker
+          args: [run, /etc/bandit/bandit.toml]
+          env:
+            # Stops with a message before the memory limit stops it without one.
+            - {name: BANDIT_MAX_PENDING_EVENTS, value: "10000000"}
+          ports:
+            - {name: metrics, containerPort: 9464}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 20
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 500m, memory: 1Gi}
+            limits: {memory: 2Gi} # no CPU limit: throttling would only delay policies
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            # Whole folders, since a file mounted with subPath never changes.
+            - {name: config, mountPath: /etc/bandit, readOnly: true}
+            - {name: secrets, mountPath: /etc/bandit-secrets, readOnly: true}
+            - {name: scratch, mountPath: /tmp}
+      volumes:
+        - name: config
+          configMap: {name: bandit-worker}
+        - name: secrets
+          secret: {secretName: bandit-worker-kafka, optional: true, defaultMode: 288} # 0440
+        - name: scratch
+          emptyDir: {sizeLimit: 64Mi}

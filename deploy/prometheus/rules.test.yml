@@ -1,0 +1,173 @@
+# promtool test rules deploy/prometheus/rules.test.yml
+# Each case lists every alert that fires, so it also shows that the others stay silent.
+rule_files: [rules.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a healthy worker
+    interval: 1m
+    input_series:
+      - &ready {series: 'bandit_ready{job="b", instance="1"}', values: 1x90}
+      - &publishing {series: 'bandit_learner_idle_seconds{job="b", instance="1"}', values: 1x90}
+      - &consuming {series: 'bandit_consumed_records_total{job="b", instance="1", topic="i"}', values: 0+1000x90}
+      - &impressions {series: 'bandit_read_events_total{job="b", instance="1", stream="impressions"}', values: 0+1000x90}
+      - &clicks {series: 'bandit_read_events_total{job="b", instance="1", stream="clicks"}', values: 0+100x90}
+      - &duplicates {series: 'bandit_dropped_events_total{job="b", instance="1", stream="clicks", reason="duplicate"}', values: 0x90}
+      - &usual_join {series: 'bandit_click_join_ratio{job="b", instance="1"}', values: 0.95x90}
+      - {series: 'bandit_accepted_events_total{job="b", instance="1", stream="clicks"}', values: 0+95x90}
+      - {series: 'bandit_dropped_events_total{job="b", instance="1", stream="impressions", reason="invalid"}', values: 0+5x90}
+      - {series: 'bandit_consumer_lag_records{job="b", instance="1", topic="i"}', values: 5000+1x90}
+      - {series: 'bandit_traffic_mismatch_ratio{job="b", instance="1", experiment="x"}', values: 0x20 0.9x5 0x60}
+      - {series: 'bandit_lost_offsets_total{job="b", instance="1"}', values: 7x90}
+      - {series: 'bandit_config_refused{job="b", instance="1"}', values: 0x20 1 1 0x60}
+    promql_expr_test: &silent
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[1h])', eval_time: 1h, exp_samples: []}
+
+  - name: a quiet night
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_learner_idle_seconds{job="b", instance="1"}', values: 0x10 0+60x60}
+      - {series: 'bandit_consumed_records_total{job="b", instance="1", topic="i"}', values: 0+1000x10 10000x60}
+      - {series: 'bandit_read_events_total{job="b", instance="1", stream="impressions"}', values: 0+1000x10 10000x60}
+      - {series: 'bandit_read_events_total{job="b", instance="1", stream="clicks"}', values: 0+100x10 1000x60}
+    promql_expr_test: *silent
+
+  - name: the learner moves to another worker and back, and one worker is away for a while
+    interval: 1m
+    input_series:
+      - {series: 'bandit_ready{job="b", instance="1"}', values: 1x20 stale _x10 1x40}
+      - {series: 'bandit_ready{job="b", instance="2"}', values: 1x20 0 1x50}
+      - {series: 'bandit_read_events_total{job="b", instance="1", stream="clicks"}', values: 0+60x20 stale _x3 1500+60x40}
+      - {series: 'bandit_read_events_total{job="b", instance="2", stream="clicks"}', values: _x21 1260+60x3 stale}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertstate="firing"}[1h])', eval_time: 1h, exp_samples: []}
+      - expr: round(rate(job_stream:bandit_read_events:max[10m]), 0.01)
+        eval_time: 28m
+        exp_samples: [{labels: '{job="b", stream="clicks"}', value: 1}]
+
+  - name: one group's workers are gone, and another's are not ready
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_ready{job="gone", instance="1"}', values: 1x10 stale}
+      - {series: 'bandit_ready{job="unready", instance="1"}', values: 0x90}
+    promql_expr_test:
+      - expr: &firing count without (alertstate, severity) (ALERTS{alertstate="firing"})
+        eval_time: 1h
+        exp_samples:
+          - {labels: '{alertname="BanditNoWorker", job="gone"}', value: 1}
+          - {labels: '{alertname="BanditNoWorker", job="unready"}', value: 1}
+
+  - name: no worker was ever scraped
+    interval: 1m
+    input_series: []
+    promql_expr_test:
+      - {expr: *firing, eval_time: 6m, exp_samples: [{labels: '{alertname="BanditNoWorker"}', value: 1}]}
+
+  - name: the learner stops publishing
+    interval: 1m
+    input_series:
+      - *ready
+      - *consuming
+      - {series: 'bandit_learner_idle_seconds{job="b", instance="1"}', values: 0+60x90}
+    promql_expr_test: &stale
+      - {expr: *firing, eval_time: 12m, exp_samples: [{labels: '{alertname="BanditStalePolicy", job="b"}', value: 1}]}
+
+  - name: no worker has the learner
+    interval: 1m
+    input_series: [*ready, *consuming]
+    promql_expr_test: *stale
+
+  - name: lag grows on one topic, and shrinks on another
+    interval: 1m
+    input_series:
+      - *ready
+      - *publishing
+      - {series: 'bandit_consumer_lag_records{job="b", instance="1", topic="i"}', values: 0+500x90}
+      - {series: 'bandit_consumer_lag_records{job="b", instance="1", topic="c"}', values: 0x9 900000-5000x80}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: [{labels: '{alertname="BanditLagGrowing", job="b", topic="i"}', value: 1}]
+
+  - name: clicks stop
+    interval: 1m
+    input_series:
+      - *ready
+      - *impressions
+      - {series: 'bandit_read_events_total{job="b", instance="1", stream="clicks"}', values: 0+100x10 1000x60}
+    promql_expr_test: &stalled
+      - {expr: *firing, eval_time: 26m, exp_samples: [{labels: '{alertname="BanditClicksStalled", job="b"}', value: 1}]}
+
+  - name: no click has ever come
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_read_events_total{job="b", instance="1", stream="impressions"}', values: 0+5000x90}
+      - {series: 'bandit_read_events_total{job="b", instance="1", stream="clicks"}', values: 0x90}
+    promql_expr_test: *stalled
+
+  - name: clicks are just rare
+    interval: 1m
+    input_series:
+      - *ready
+      - *impressions
+      - {series: 'bandit_read_events_total{job="b", instance="1", stream="clicks"}', values: 1x30 2x60}
+    promql_expr_test: *silent
+
+  - name: clicks stop finding their impressions
+    interval: 1m
+    input_series:
+      - *ready
+      - *clicks
+      - *duplicates
+      - *usual_join
+      - {series: 'bandit_accepted_events_total{job="b", instance="1", stream="clicks"}', values: 0+95x20 1940+40x60}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 40m, exp_samples: [{labels: '{alertname="BanditJoinRateFalling", job="b"}', value: 1}]}
+
+  - name: half of the clicks are repeats
+    interval: 1m
+    input_series:
+      - *ready
+      - *clicks
+      - *usual_join
+      - {series: 'bandit_accepted_events_total{job="b", instance="1", stream="clicks"}', values: 0+48x90}
+      - {series: 'bandit_dropped_events_total{job="b", instance="1", stream="clicks", reason="duplicate"}', values: 0+50x90}
+    promql_expr_test: *silent
+
+  - name: a flood of dead letters
+    interval: 1m
+    input_series:
+      - *ready
+      - *impressions
+      - {series: 'bandit_dropped_events_total{job="b", instance="1", stream="impressions", reason="invalid"}', values: 0+50x90}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples: [{labels: '{alertname="BanditDeadLetters", job="b", stream="impressions"}', value: 1}]
+
+  - name: traffic does not follow one experiment's policy, across a rebalance
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_traffic_mismatch_ratio{job="b", instance="1", experiment="x"}', values: 0.8x9 stale 0.8x60}
+      - {series: 'bandit_traffic_mismatch_ratio{job="b", instance="1", experiment="y"}', values: 0.02x90}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 16m
+        exp_samples: [{labels: '{alertname="BanditTrafficMismatch", job="b", experiment="x"}', value: 1}]
+
+  - name: input is deleted unread, and a config is refused
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_lost_offsets_total{job="b", instance="1"}', values: 0x10 40x60}
+      - {series: 'bandit_config_refused{job="b", instance="1"}', values: 1x90}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="BanditInputLost", job="b"}', value: 1}
+          - {labels: '{alertname="BanditConfigRefused", job="b"}', value: 1}

@@ -1,0 +1,124 @@
+# Give each consumer group a Prometheus job of its own.
+groups:
+  - name: bandit-worker
+    rules:
+      # The learner's counters move from worker to worker. A rate is taken only after they are made one series.
+      - record: job_stream:bandit_read_events:max
+        expr: max by (namespace, job, stream) (bandit_read_events_total)
+      - record: job_stream:bandit_accepted_events:max
+        expr: max by (namespace, job, stream) (bandit_accepted_events_total)
+      - record: job_stream_reason:bandit_dropped_events:max
+        expr: max by (namespace, job, stream, reason) (bandit_dropped_events_total)
+      - record: job_topic:bandit_consumer_lag_records:sum
+        expr: sum by (namespace, job, topic) (bandit_consumer_lag_records)
+      # Clicks that wait count against this at once, long before they become orphans.
+      - record: job:bandit_joinable_clicks:increase10m
+        expr: |
+          sum by (namespace, job) (increase(job_stream:bandit_read_events:max{stream="clicks"}[10m]))
+          - sum by (namespace, job) (
+            increase(job_stream_reason:bandit_dropped_events:max{stream="clicks", reason=~"duplicate|invalid"}[10m])
+          )
+      - record: job:bandit_click_join:ratio10m
+        expr: |
+          sum by (namespace, job) (increase(job_stream:bandit_accepted_events:max{stream="clicks"}[10m]))
+          / (job:bandit_joinable_clicks:increase10m > 0)
+      # With no click ever read, one in a thousand is assumed, so that a wrong topic is noticed too.
+      - record: job:bandit_clicks_per_impression:ratio
+        expr: |
+          sum by (namespace, job) (job_stream:bandit_read_events:max{stream="clicks"} > 0)
+          / sum by (namespace, job) (job_stream:bandit_read_events:max{stream="impressions"} > 0)
+          or 0.001 * group by (namespace, job) (job_stream:bandit_read_events:max)
+
+      - alert: BanditNoWorker
+        expr: |
+          group by (namespace, job) (last_over_time(bandit_ready[1d]))
+          unless group by (namespace, job) (bandit_ready == 1)
+          or absent_over_time(bandit_ready[1d])
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No bandit worker is ready, so policies are frozen.
+          runbook: docs/runbook.md#banditnoworker
+
+      - alert: BanditStalePolicy
+        expr: |
+          (
+            sum by (namespace, job) (increase(bandit_consumed_records_total[5m])) > 0
+            or sum by (namespace, job) (job_topic:bandit_consumer_lag_records:sum) > 0
+          )
+          unless min by (namespace, job) (bandit_learner_idle_seconds) < 300
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Events are arriving, but the learner publishes nothing.
+          runbook: docs/runbook.md#banditstalepolicy
+
+      - alert: BanditLagGrowing
+        expr: |
+          job_topic:bandit_consumer_lag_records:sum > 1000
+          and deriv(job_topic:bandit_consumer_lag_records:sum[10m]) > 0
+          and job_topic:bandit_consumer_lag_records:sum
+            > 1.1 * avg_over_time(job_topic:bandit_consumer_lag_records:sum[1h])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The workers are falling behind on {{ $labels.topic }}.
+          runbook: docs/runbook.md#banditlaggrowing
+
+      - alert: BanditClicksStalled
+        expr: |
+          sum by (namespace, job) (increase(job_stream:bandit_read_events:max{stream="impressions"}[10m]))
+          * job:bandit_clicks_per_impression:ratio > 20
+          and sum by (namespace, job) (increase(job_stream:bandit_read_events:max{stream="clicks"}[10m])) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Impressions are arriving, but clicks have stopped.
+          runbook: docs/runbook.md#banditclicksstalled
+
+      - alert: BanditJoinRateFalling
+        expr: |
+          job:bandit_click_join:ratio10m
+          < 0.8 * max by (namespace, job) (max_over_time(bandit_click_join_ratio[6h]))
+          and job:bandit_joinable_clicks:increase10m > 50
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Only {{ $value | humanizePercentage }} of clicks find their impression.
+          runbook: docs/runbook.md#banditjoinratefalling
+
+      - alert: BanditDeadLetters
+        expr: |
+          (
+            sum without (reason) (increase(job_stream_reason:bandit_dropped_events:max{reason="invalid"}[10m])) >= 10
+          )
+          / increase(job_stream:bandit_read_events:max[10m]) > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.stream }} are invalid."
+          runbook: docs/runbook.md#banditdeadletters
+
+      # Averaged, so that the gap at a rebalance does not start the wait again.
+      - alert: BanditTrafficMismatch
+        expr: max by (namespace, job, experiment) (avg_over_time(bandit_traffic_mismatch_ratio[2m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The traffic of {{ $labels.experiment }} does not follow the policies that were served.
+          runbook: docs/runbook.md#bandittrafficmismatch
+
+      - alert: BanditInputLost
+        expr: increase(max by (namespace, job) (bandit_lost_offsets_total)[1h:1m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Input was deleted before it was read, so the counts are incomplete.
+          runbook: docs/runbook.md#banditinputlost
+
+      - alert: BanditConfigRefused
+        expr: max by (namespace, job) (bandit_config_refused) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A worker refused the changed config, and runs on an older one.
+          runbook: docs/runbook.md#banditconfigrefused

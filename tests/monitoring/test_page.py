@@ -1,0 +1,102 @@
+"""The status page in Chromium."""
+
+import re
+import signal
+import subprocess
+import urllib.error
+import urllib.request
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.deployment import COMMAND, eventually
+from tests.support.events import batch
+from tests.support.traffic import Send
+
+MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
+
+
+@pytest.fixture
+def page(program):
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program("chromium"))
+        page = browser.new_page()
+        page.errors, page.requested = [], []
+        page.on("pageerror", lambda error: page.errors.append(error))
+        page.on("console", lambda message: page.errors.append(message.text))
+        page.on("request", lambda request: page.requested.append(request.url))
+        yield page
+        browser.close()
+
+
+def send(site, experiment, results, at):
+    impressions, clicks = batch(results, at=at, experiment=experiment)
+    site.produce(
+        [Send(0, "impressions", each, 0) for each in impressions]
+        + [Send(0, "clicks", each, 0) for each in clicks]
+    )
+
+
+def test_a_worker_without_the_learner_shows_everything_and_keeps_it_up_to_date(deploy, page):
+    experiments = {MARKUP: {"attribution_window": "10s"}, "empty": {}} | {
+        f"test-{n}": {"arms": list(range(30))} for n in range(10)
+    }
+    site = deploy(experiments=experiments).create_inputs(1, 1)
+    workers = [site.start(), site.start()]
+    send(site, MARKUP, {MARKUP: (300, 1000), "__proto__": (100, 1000)}, at=0)
+    for worker in workers:
+        worker.wait_until_ready()
+
+    def find_other():
+        others = [each for each in workers if ("bandit_lost_offsets_total",) not in each.metrics()]
+        return len(others) == 1 and others[0]
+
+    other = eventually(find_other)
+    address = f"http://127.0.0.1:{other.port}/"
+    page.goto(address)
+    card = page.locator(".experiment").first
+    expect(card.locator("h2")).to_have_text(MARKUP)
+    expect(card.locator(".verdict")).to_contain_text(f"Decided {MARKUP} leads")
+    expect(card.locator("tbody tr").first).to_contain_text(
+        re.compile(r"</b>(29|30)\.\d%2\d\.\d% to 3\d\.\d%.*1,000300$")
+    )
+    expect(card.locator(".facts")).to_contain_text(re.compile(r"Estimated regret(19|20)\d"))
+    expect(card.locator("polygon")).to_have_count(2)
+    expect(card.locator("polyline")).to_have_count(2)
+    best, worst = page.evaluate(
+        "[...document.querySelectorAll('circle')].slice(0, 2).map(dot => dot.cx.baseVal.value)"
+    )
+    assert best > worst
+    expect(page.locator(".experiment").nth(1)).to_contain_text("No policy yet")
+    assert page.locator("main img, main b").count() == 0
+
+    site.produce([Send(0, "clicks", {"no": "id"}, 0)] * 7)
+    send(site, MARKUP, {"__proto__": (50, 500)}, at=60)
+    expect(card.locator(".facts")).to_contain_text("Impressions2,500")
+    expect(page.locator("#events .dropped")).to_have_text("7")
+
+    expect(page.locator("#more")).to_contain_text("10 of 12 experiments")
+    page.get_by_label("Find an experiment").fill("test-9")
+    expect(card).to_contain_text(re.compile("test-9.*and 18 more arms"))
+    assert page.errors == []
+    assert all(url.startswith(address) for url in page.requested)
+    with pytest.raises(urllib.error.HTTPError, match="405"):
+        urllib.request.urlopen(address, data=b"", timeout=5)
+
+    other.kill()
+    expect(page.get_by_role("status")).to_have_text("The worker does not answer")
+
+
+def test_the_demo_prints_the_address_and_can_keep_running(page, tmp_path):
+    command = [*COMMAND, "demo", "--in-process", "--seconds", "2", "--keep-running"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            line = next(line for line in demo.stdout if "Ctrl-C" in line)
+            page.goto(re.search(r"http://\S+", line)[0])
+            impressions = page.locator(".facts dd").first
+            expect(impressions).not_to_have_text(impressions.inner_text())
+            expect(page.locator("tbody th").first).to_have_text("page-a")
+        finally:
+            demo.send_signal(signal.SIGTERM)
+        assert (demo.wait(30), page.errors) == (0, [])

@@ -1,0 +1,17 @@
+"""Reads what is in deploy/."""
+
+import subprocess
+
+import yaml
+
+from deploy.generate import FOLDER
+
+
+def compose_services():
+    return yaml.safe_load((FOLDER / "compose.yaml").read_text())["services"]
+
+
+def kubernetes_objects(kubectl, folder=""):
+    """By kind."""
+    built = subprocess.check_output([kubectl, "kustomize", FOLDER / "kubernetes" / folder])
+    return {each["kind"]: each for each in yaml.safe_load_all(built)}

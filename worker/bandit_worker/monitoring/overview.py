@@ -1,0 +1,70 @@
+"""What the status page shows, cut down to a size that a person can read."""
+
+from collections.abc import Callable, Iterable
+from heapq import nlargest
+
+from bandit_worker.messages.policy import Policy
+from bandit_worker.messages.report import Mismatch, Report
+from bandit_worker.messages.status import EventCounts, Tally
+from bandit_worker.messages.versioned import Model
+
+MOST_EXPERIMENTS, MOST_ARMS = 10, 12
+
+Lookup = Callable[[str], tuple[Policy | None, Report | None]]
+
+
+class ExperimentView(Model):
+    name: str
+    policy: Policy | None = None
+    """With only the arms that have the most weight."""
+    report: Report | None = None
+    mismatch: Mismatch | None = None
+    """Only if it is alarming."""
+    arms: int = 0
+    impressions: int = 0
+    clicks: int = 0
+
+
+class Overview(Model):
+    experiments: list[ExperimentView]
+    matching: int
+    configured: int
+    events: EventCounts
+    warnings: list[str]
+
+
+def overview_of(
+    names: Iterable[str], find: str, look_up: Lookup, tally: Tally, problems: list[str]
+) -> Overview:
+    """The experiments whose names contain `find`. The shortest come first, so that any can be reached."""
+    names = list(names)
+    matching = [name for name in names if find.casefold() in name.casefold()]
+    if find:
+        matching.sort(key=len)
+    return Overview(
+        experiments=[_view(name, *look_up(name)) for name in matching[:MOST_EXPERIMENTS]],
+        matching=len(matching),
+        configured=len(names),
+        events=tally.events,
+        warnings=problems + tally.warnings(),
+    )
+
+
+def _view(name: str, policy: Policy | None, report: Report | None) -> ExperimentView:
+    if policy is None:
+        return ExperimentView(name=name)
+    leader = policy.verdict.leader if policy.verdict else None
+    leading = nlargest(
+        MOST_ARMS, policy.arms, key=lambda arm: (arm.arm == leader, arm.weight, arm.impressions)
+    )
+    shown = {arm.arm for arm in leading}
+    return ExperimentView(
+        name=name,
+        # In the policy's own order, so that rows do not jump about.
+        policy=policy.model_copy(update={"arms": [arm for arm in policy.arms if arm.arm in shown]}),
+        report=report,
+        mismatch=report.mismatch if report and report.mismatch and report.mismatch.is_alarming else None,
+        arms=len(policy.arms),
+        impressions=sum(arm.impressions for arm in policy.arms),
+        clicks=sum(arm.clicks for arm in policy.arms),
+    )

@@ -1,0 +1,90 @@
+// One experiment's card.
+
+import { intervalBar, regretChart, shareChart } from "./charts.js";
+import { ago, amount, brief, html, rate, share, table, whole } from "./text.js";
+
+const COLOURS = 8;
+const coloursByExperiment = new Map();
+
+// An arm keeps its colour for as long as it stays in the chart.
+function colourPicker(experiment, names) {
+  const kept = [...coloursByExperiment.get(experiment) ?? []].filter(([name]) => names.includes(name));
+  const colours = new Map(kept);
+  const free = [...Array(COLOURS).keys()].filter((colour) => !kept.some(([, taken]) => taken === colour));
+  for (const name of names.toSorted()) if (!colours.has(name)) colours.set(name, free.shift());
+  coloursByExperiment.set(experiment, colours);
+  return (name) => `colour-${colours.get(name) ?? "other"}`;
+}
+
+const swatch = (colour) => html("i", { class: `swatch ${colour}` });
+const key = (colour, name) => html("span", {}, swatch(colour), html("bdi", {}, name));
+
+const figure = (title, chart, keys) =>
+  html("figure", {}, html("figcaption", {}, title), chart, html("div", { class: "legend" }, keys));
+
+const fact = (label, value, note) =>
+  html("div", {}, html("dt", {}, label), html("dd", {}, value, note && html("small", {}, note)));
+
+function verdict({ verdict: found, arms }) {
+  const leader = arms.find((arm) => arm.arm === found?.leader);
+  if (!leader) return null;
+  const loss = leader.mean ? `${(100 * found.expected_loss / Math.abs(leader.mean)).toFixed(2)}%` : amount(found.expected_loss);
+  return html("p", { class: "verdict" },
+    html("span", { class: `pill ${found.decided ? "good" : ""}` }, found.decided ? "Decided" : "Still learning"),
+    " ", html("bdi", { class: "strong" }, leader.arm),
+    ` leads. Showing only it is expected to lose ${loss} against the best arm.`);
+}
+
+function facts({ policy, report, impressions, clicks }) {
+  const { lift } = policy, even = report?.even_split_regret;
+  return html("dl", { class: "facts" },
+    fact("Impressions", whole(impressions)),
+    fact("Clicks", whole(clicks)),
+    fact("Estimated regret", brief(policy.estimated_regret), even > 0 && `even split: ${brief(even)}`),
+    lift && fact("Lift for each impression", amount(lift.difference), lift.interval.map(amount).join(" to ")),
+    report && fact("Windows still open", whole(report.pending_impressions)));
+}
+
+function charts(timeline, span, colourOf) {
+  const bands = Object.keys(timeline.shares).toSorted()
+    .map((name) => ({ name, colour: colourOf(name), shares: timeline.shares[name] }));
+  const rest = timeline.regret.map((_, step) => bands.reduce((left, band) => left - band.shares[step], 1));
+  if (rest.some((left) => left > 0.002)) bands.push({ name: "other arms", colour: "colour-other", shares: rest });
+  return html("div", { class: "charts" },
+    figure("Traffic share", shareChart(timeline, span, bands), bands.map((band) => key(band.colour, band.name))),
+    figure("Reward lost against the best arm", regretChart(timeline, span),
+      [key("bandit", "this policy"), key("even", "an even split")]));
+}
+
+function posteriors(arms, colourOf) {
+  // An arm that is not served may know nothing yet, and would squeeze the others into a dot.
+  const ends = arms.filter((arm) => arm.weight > 0).flatMap((arm) => arm.interval);
+  const scale = [Math.min(...ends), Math.max(...ends)];
+  const value = arms[0].posterior?.family === "beta" ? rate : amount;
+  return table(["Arm", "Mean", "95% interval", "", "P(best)", "Weight", "Traffic", "Impressions", "Clicks"],
+    arms.map((arm) => html("tr", { class: arm.weight > 0 ? "" : "quiet" },
+      html("th", { scope: "row" }, key(colourOf(arm.arm), arm.arm)),
+      html("td", { class: "strong" }, value(arm.mean)),
+      html("td", {}, arm.interval.map(value).join(" to ")),
+      html("td", { class: "wide" }, intervalBar(arm, scale, colourOf(arm.arm))),
+      [share(arm.p_best), share(arm.weight), share(arm.traffic_share), whole(arm.impressions), whole(arm.clicks)]
+        .map((text) => html("td", {}, text)))));
+}
+
+export function experimentCard(view, span) {
+  const { name, policy, report, mismatch } = view;
+  const card = (note, ...parts) =>
+    html("section", { class: "card experiment" },
+      html("div", { class: "title" }, html("h2", {}, name), html("span", { class: "quiet" }, note)), ...parts);
+  if (!policy?.arms.length) return card("No policy yet. List its arms in the config, or send it impressions.");
+  const colourOf = colourPicker(name, Object.keys(report?.timeline.shares ?? {}));
+  const hidden = view.arms - policy.arms.length;
+  return card(`${policy.policy} · version ${policy.version} · published ${ago(policy.published_at)}`,
+    verdict(policy),
+    mismatch && html("p", { class: "warning" }, "Traffic does not follow the policy: ", html("bdi", {}, mismatch.arm),
+      ` got ${share(mismatch.observed_share)} of it, where ${share(mismatch.expected_share)} was asked for.`),
+    facts(view),
+    report?.timeline.regret.length ? charts(report.timeline, span, colourOf) : null,
+    posteriors(policy.arms, colourOf),
+    hidden > 0 ? html("p", { class: "quiet" }, `and ${whole(hidden)} more arms, with no more weight than these`) : null);
+}
