@@ -10,6 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from bandit_worker import Config
+from bandit_worker.errors import LogError
 from bandit_worker.monitoring.board import Board
 from bandit_worker.monitoring.exposition import render
 from bandit_worker.monitoring.metrics import WorkerCollector
@@ -174,3 +175,21 @@ def test_every_experiment_gets_its_report_stored_though_they_take_turns():
     assert all(board.overview(name).experiments[0].report for name in world.config.experiments)
     assert [each.name for each in board.overview("E1").experiments[:2]] == ["e1", "e10"]
     assert (len(board.overview("").experiments), board.overview("").matching) == (10, 50)
+
+
+def test_while_kafka_is_down_the_page_keeps_what_it_knew_and_says_so(world):
+    client = MemoryClient(world.cluster, "")
+    board = Board(lambda: world.config, lambda: nullcontext(client), world.processes[0].vitals)
+    before = board.overview("")
+    assert (before.warnings, before.experiments[0].impressions) == ([], 4000)
+
+    def fail(*_):
+        raise LogError("Kafka is down.")
+
+    client.ends, world.seconds = fail, world.seconds + 1
+    during = board.overview("")
+    assert during.experiments == before.experiments
+    assert during.warnings == ["What is shown may be out of date. Kafka is down."]
+    del client.ends
+    world.seconds += 1
+    assert board.overview("") == before

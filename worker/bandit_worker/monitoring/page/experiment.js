@@ -53,7 +53,7 @@ function charts(timeline, span, colourOf) {
   return html("div", { class: "charts" },
     figure("Traffic share", shareChart(timeline, span, bands), bands.map((band) => key(band.colour, band.name))),
     figure("Reward lost against the best arm", regretChart(timeline, span),
-      [key("bandit", "this policy"), key("even", "an even split")]));
+      [key("bandit", "as served"), key("even", "an even split")]));
 }
 
 function posteriors(arms, colourOf) {
