@@ -1,0 +1,73 @@
+"""What a release stored must open in every later one.
+
+Each file here holds all of a group's topics in mid-run, the events still to come, and the counts that
+must result. Never rewrite a released one. When a format changes, add another with
+`python -m tests.formats.test_stored NAME`.
+"""
+
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+import zstandard
+
+from bandit_worker import Config
+from bandit_worker.errors import StateError
+from bandit_worker.formats.shuffle import SHUFFLE
+from bandit_worker.runtime.log import Commit, Partition, Record
+from tests.support.schedules import World
+from tests.support.traffic import EXPERIMENTS, HOUR, Send, generate, summary
+
+FOLDER = Path(__file__).parent
+
+
+def store(name):
+    contextual = {"policy": "logistic-ts", "features": {"n": "number", "country": ["kr", "jp"]}}
+    table = {"experiments": EXPERIMENTS | {"banner": EXPERIMENTS["banner"] | contextual}}
+    world, traffic = World(0, Config.from_table(table), shards=2), generate(0, 5000, span=20 * HOUR)
+    for number, event in enumerate(each for each in traffic.events("impressions") if isinstance(each, dict)):
+        event["position"] = 1 + number % 3
+    slices = traffic.slices()
+    for sends in slices[:-8]:
+        world.produce(sends)
+        world.drain()
+    world.produce(slices[-8])
+    world.idle(3)
+    cluster, inputs = world.cluster, world.config.kafka.input_topics
+    logs = []
+    for partition, records in cluster.records.items():
+        start = cluster.committed[partition].offset if partition.topic in inputs else cluster.trimmed[partition]
+        if partition.topic in ("policies", "dead-letters"):
+            start = max(len(records) - 4, 0)
+        logs.append((partition, start, records[start:]))
+    expected = {key: list(each.items()) for key, each in traffic.expected().items()}
+    rest = [send for sends in slices[-7:] for send in sends]
+    state = (table, cluster.sizes, logs, list(cluster.committed.items()), rest, expected)
+    (FOLDER / f"{name}.state").write_bytes(zstandard.compress(msgspec.msgpack.encode(state), 19))
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.state")), ids=lambda path: path.stem)
+def test_a_group_goes_on_from_what_was_stored(path):
+    table, sizes, logs, commits, rest, expected = msgspec.msgpack.decode(zstandard.decompress(path.read_bytes()))
+    world = World(0, Config.from_table(table))
+    cluster = world.cluster
+    cluster.sizes, cluster.committed = sizes, {Partition(*at): Commit(*commit) for at, commit in commits}
+    for partition, start, records in logs:
+        cluster.records[Partition(*partition)] = [None] * start + [Record(*each) for each in records]
+        cluster.trimmed[Partition(*partition)] = start
+    world.produce([Send(**each) for each in rest])
+    wanted = {key: {tuple(name): value for name, value in each} for key, each in expected.items()}
+    world.settle(lambda: summary(world.status()) == wanted)
+    assert world.status()["policies"][0]["model"]["features"][0]["center"] == pytest.approx(3, abs=0.2)
+
+
+def test_a_newer_or_damaged_message_is_refused():
+    with pytest.raises(StateError, match="upgrade this worker"):
+        SHUFFLE.decode(b"\x7f")
+    with pytest.raises(StateError, match="damaged"):
+        SHUFFLE.decode(b"\x01\x80")
+
+
+if __name__ == "__main__":
+    store(sys.argv[1])
