@@ -37,7 +37,9 @@ def store(name):
     cluster, inputs = world.cluster, world.config.kafka.input_topics
     logs = []
     for partition, records in cluster.records.items():
-        start = cluster.committed[partition].offset if partition.topic in inputs else cluster.trimmed[partition]
+        start = (
+            cluster.committed[partition].offset if partition.topic in inputs else cluster.trimmed[partition]
+        )
         if partition.topic in ("policies", "dead-letters"):
             start = max(len(records) - 4, 0)
         logs.append((partition, start, records[start:]))
@@ -49,7 +51,9 @@ def store(name):
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.state")), ids=lambda path: path.stem)
 def test_a_group_goes_on_from_what_was_stored(path):
-    table, sizes, logs, commits, rest, expected = msgspec.msgpack.decode(zstandard.decompress(path.read_bytes()))
+    table, sizes, logs, commits, rest, expected = msgspec.msgpack.decode(
+        zstandard.decompress(path.read_bytes())
+    )
     world = World(0, Config.from_table(table))
     cluster = world.cluster
     cluster.sizes, cluster.committed = sizes, {Partition(*at): Commit(*commit) for at, commit in commits}

@@ -41,6 +41,7 @@ def warm_up(config: Config) -> None:
         each.policy: {"policy": each.policy, "features": {"n": "number"}}
         for each in config.experiments.values()
     }
+    policies["adaptive"] = {}  # every policy's estimate of regret may need it
     engine = Engine(Config.from_table({"experiments": policies}))
     for name in policies:
         events = [

@@ -1,6 +1,6 @@
 """From an experiment's history to the policy that is published."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -20,6 +20,8 @@ from bandit_worker.learn.reporting import report_of
 from bandit_worker.learn.reservoir import Reservoir
 from bandit_worker.messages.policy import ArmPolicy, Policy, Verdict
 from bandit_worker.messages.report import Report
+from bandit_worker.models import adaptive
+from bandit_worker.models.change import has_changed
 from bandit_worker.models.observations import Observations
 from bandit_worker.models.visibility import visibility
 from bandit_worker.policies import Rule, rule_named
@@ -58,7 +60,7 @@ class Assessment:
             self._visibility = fit.visibility[: len(self._visibility)]
         else:
             self._rule = rule_named(settings.policy)
-        seen = self._observations()
+        seen = self._observations(settings.half_life)
         self._contest = Contest(seen, self._rule.fit(seen), np.flatnonzero(seen.served))
         self._regrets = self._estimate_regrets()
 
@@ -100,16 +102,24 @@ class Assessment:
             return reservoir.regrets(
                 fit.encoder, coefficients, self._settings.is_logistic, fit.visibility, arms, shown
             )
-        means = self._contest.fit.past_means
-        return estimated_regrets(self._shown, self._visibility, means, self._first, self._last, arms)
+        return estimated_regrets(
+            self._shown, self._visibility, self._past_means(), self._first, self._last, arms
+        )
 
-    def _observations(self) -> Observations:
+    def _past_means(self) -> Floats:
+        """A policy may forget the past, or hold the means constant. An account of the past can do neither."""
+        seen, fit = self._contest.observations, self._contest.fit
+        if self._settings.half_life:
+            fit = self._rule.fit(seen := self._observations(half_life=None))
+        if len(fit.past_means) == 1 and has_changed(seen):
+            fit = adaptive.fit(seen)
+        return fit.past_means
+
+    def _observations(self, half_life: timedelta | None) -> Observations:
         settings, state = self._settings, self._experiment.state
         latest = self._now if self._now > NEVER else self._last.max(initial=0)
         ages = np.maximum(latest - (self._first + self._last) / 2, 0) / SECOND
-        memory = (
-            0.5 ** (ages / settings.half_life.total_seconds()) if settings.half_life else np.ones(len(ages))
-        )
+        memory = 0.5 ** (ages / half_life.total_seconds()) if half_life else np.ones(len(ages))
         # In a backlog some partitions' clicks run ahead of the clock. They wait for their exposure.
         heard = memory * (self._first <= self._click_clock + EARLY)
         priors = np.zeros((len(state.names), 2))
