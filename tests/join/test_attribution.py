@@ -3,9 +3,9 @@
 import pytest
 
 from bandit_worker import Config, Engine
-from bandit_worker.recordings.replay import replay
 from tests.support import traffic
 from tests.support.events import by_arm, click, engine_with, outcomes, pass_time, shown
+from tests.support.recordings import replay
 
 
 @pytest.mark.parametrize("click_first", [False, True])
@@ -102,7 +102,7 @@ def test_memory_follows_the_window_and_not_the_run():
     for hour in range(24):
         engine.process([shown(f"{hour}-{n}", 3600 * hour + n) for n in range(3600)])
         pass_time(engine, 3600 * hour + 3600)
-        sizes.append(len(engine._shard._memory.entries))
+        sizes.append(len(engine._stages.shard._memory.entries))
     assert max(sizes) < 4 * 3600
 
 

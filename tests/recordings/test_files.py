@@ -6,8 +6,8 @@ import pytest
 
 from bandit_worker import BanditError, Config
 from bandit_worker.recordings.obd import import_obd
-from bandit_worker.recordings.replay import replay
 from tests.support.events import click, outcomes, shown
+from tests.support.recordings import replay
 
 OBD = (
     ",timestamp,item_id,position,click,propensity_score,user_feature_0\n"
@@ -18,7 +18,7 @@ OBD = (
 
 def imported(tmp_path, text, name="recording"):
     (tmp_path / "log.csv").write_bytes(text.encode())
-    assert import_obd(tmp_path / "log.csv", tmp_path / name) == (2, 1)
+    assert import_obd(tmp_path / "log.csv", tmp_path / name)[:2] == (2, 1)
     return [
         (tmp_path / name / file).read_text() for file in ("impressions.jsonl", "clicks.jsonl", "bandit.toml")
     ]

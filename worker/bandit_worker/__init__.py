@@ -7,11 +7,12 @@ if TYPE_CHECKING:
     from bandit_worker.config import Config
     from bandit_worker.engine import Engine
     from bandit_worker.errors import BanditError
+    from bandit_worker.evaluation.api import evaluate
     from bandit_worker.messages.events import Click, Impression
     from bandit_worker.messages.policy import Policy
     from bandit_worker.serving.selector import Selector
 
-__all__ = ["BanditError", "Click", "Config", "Engine", "Impression", "Policy", "Selector"]
+__all__ = ["BanditError", "Click", "Config", "Engine", "Impression", "Policy", "Selector", "evaluate"]
 
 _MODULES = {
     "BanditError": "errors",
@@ -21,6 +22,7 @@ _MODULES = {
     "Impression": "messages.events",
     "Policy": "messages.policy",
     "Selector": "serving.selector",
+    "evaluate": "evaluation.api",
 }
 
 

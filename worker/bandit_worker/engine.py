@@ -13,24 +13,22 @@ from bandit_worker.errors import NoPolicyError
 from bandit_worker.formats.evidence import Tick
 from bandit_worker.ingest.decoder import Decoder
 from bandit_worker.ingest.frames import as_json
-from bandit_worker.ingest.outbox import Cursor, Outbox
 from bandit_worker.ingest.records import Records, Rows
-from bandit_worker.join.shard import Shard
-from bandit_worker.learn.learner import Learner, configure_record
+from bandit_worker.learn.learner import configure_record
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.events import STREAMS, Stream
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.report import Report
 from bandit_worker.messages.status import EventCounts, Status
-from bandit_worker.units import micros
+from bandit_worker.stages import Stages
 
 
 class Engine:
     """Joins and learns in this process, as a worker with one partition for each stream would."""
 
     def __init__(self, config: Config) -> None:
-        self._outbox = Outbox({source: Cursor() for source in range(len(STREAMS))})
-        self._shard, self._learner = Shard(0), Learner(shards=1)
+        self._stages = Stages((1,) * len(STREAMS))
+        self._learner = self._stages.learner
         self._rows_given = dict.fromkeys(STREAMS, 0)
         self._policies: dict[str, Policy | None] = {}
         self._adopt(config)
@@ -58,16 +56,10 @@ class Engine:
 
     def process_rows(self, rows: Mapping[Stream, Rows]) -> list[DeadLetter]:
         """As `process`, for rows that are decoded already. Returns those that only the join finds invalid."""
-        outbox = self._outbox
         # Nothing is ever read twice here, so the rounds need no offsets.
         for source, stream in enumerate(STREAMS):
-            outbox.add(source, rows[stream], end=0)
-            outbox.note_end(source)
-        for source in outbox.cursors:
-            outbox.note_end(source, outbox.newest_progress() - micros(self._config.max_outage))
-        (message,) = outbox.take_round(1, (1,) * len(STREAMS), self._config)
-        joined = self._shard.apply(message)
-        assert joined is not None
+            self._stages.outbox.add(source, rows[stream], end=0)
+        joined = self._stages.join_round(self._config, idle=range(len(STREAMS)))
         self._learner.apply(joined.evidence)
         self._tick()
         return [DeadLetter.model_validate_json(letter) for letter in joined.dead_letters]
@@ -96,8 +88,7 @@ class Engine:
 
     def status(self) -> Status:
         """Every policy, and the counts."""
-        tally, policies = self._learner.tally(), map(self._policy, self._config.experiments)
-        return Status(policies=list(filter(None, policies)), events=tally.events, warnings=tally.warnings())
+        return self._learner.status(map(self._policy, self._config.experiments))
 
     def _adopt(self, config: Config) -> None:
         self._config, self._decoder = config, Decoder(config)

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -102,33 +101,32 @@ def status(config: Path, json: bool) -> None:
         print_status(read_status(settings, store), json)
 
 
-def play(config: Path, recording: Path, append: bool) -> None:
+def record(**arguments: Any) -> None:
+    """Copy the topics to disk. Run it again to resume, or to add what is new."""
+    from bandit_worker.cli.recordings import run_record
+
+    run_record(**arguments)
+
+
+def play(**arguments: Any) -> None:
     """Write a recording to the input topics."""
-    from bandit_worker.config import Config
-    from bandit_worker.recordings.play import play as play_recording
+    from bandit_worker.cli.recordings import run_play
 
-    settings = Config.load(config)
-    written = play_recording(settings, recording, append)
-    print(
-        f"Wrote {written['impressions']:,} records to {settings.kafka.impressions_topic} "
-        f"and {written['clicks']:,} to {settings.kafka.clicks_topic}."
-    )
+    run_play(**arguments)
 
 
-def replay(config: Path, recording: Path, json: bool) -> None:
-    """Run the worker's logic over a recording. Publishes nothing."""
-    from bandit_worker.checkup.rejections import Rejections
-    from bandit_worker.cli.text import print_status, printable
-    from bandit_worker.config import Config
-    from bandit_worker.recordings.replay import replay as replay_recording
+def replay(**arguments: Any) -> None:
+    """Run the worker's logic over a recording, or over the topics. Publishes nothing."""
+    from bandit_worker.cli.recordings import run_replay
 
-    rejections = Rejections()
-    print_status(replay_recording(Config.load(config), recording, rejections.add), json)
-    for count, letter in rejections.commonest():
-        print(
-            printable(f"{count:,} invalid, such as line {letter.offset} of {letter.topic}: {letter.reason}"),
-            file=sys.stderr,
-        )
+    run_replay(**arguments)
+
+
+def evaluate(**arguments: Any) -> None:
+    """Estimate what other policies would have earned on a recording."""
+    from bandit_worker.cli.evaluate import run_evaluate
+
+    run_evaluate(**arguments)
 
 
 def simulate(plot: Path | None, json: bool, **options: Any) -> None:
@@ -140,12 +138,11 @@ def simulate(plot: Path | None, json: bool, **options: Any) -> None:
     run_simulation(plot=plot, as_json=json, **options)
 
 
-def import_log(log_format: str, file: Path, recording: Path) -> None:
+def import_log(**arguments: Any) -> None:
     """Convert a public log into a recording, with a config that fits it."""
-    from bandit_worker.recordings.obd import import_obd
+    from bandit_worker.cli.recordings import run_import
 
-    impressions, clicks = {"obd": import_obd}[log_format](file, recording)
-    print(f"Wrote {impressions:,} impressions, {clicks:,} clicks and bandit.toml to {recording}.")
+    run_import(**arguments)
 
 
 def serve(config: Path) -> None:

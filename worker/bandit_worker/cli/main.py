@@ -39,6 +39,47 @@ def _describe_simulate(command: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="default: bandit-simulation.png, or none with --json")
 
 
+def _positive(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError("must be above 0")
+    return float(text)
+
+
+def _describe_record(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--since", metavar="TIME", help="a record time such as 2027-01-02T09:00Z, or an age such as 7d")
+    add("--until", metavar="TIME", help="the same (default: where the topics end now)")
+    add("--offsets", action="append", default=[], metavar="[TOPIC[:PARTITION]=]FIRST..END", help="repeatable")
+
+
+def _describe_replay(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("recording", type=Path, nargs="?", metavar="RECORDING", help="default: the topics as they stand")
+    add("--rows", type=Path, metavar="FILE", help="write the joined rows as Parquet")
+    add(
+        "--deploy",
+        action="store_true",
+        help="store the result for kafka.group, which must be new, to run from",
+    )
+
+
+def _describe_evaluate(command: argparse.ArgumentParser) -> None:
+    add, kinds = command.add_argument, "a policy, a variant, frozen:NAME, arm:ARM, slate:A,B,C or FILE.json"
+    add("--policy", dest="policies", action="append", default=[], metavar="NAME", help=f"{kinds}; repeatable")
+    add("--experiment", metavar="NAME", help="which one, if CONFIG has several")
+    add("--report", type=Path, metavar="FILE", help="write an HTML page")
+    add("--truth", action="append", default=[], metavar="[NAME=]VALUE", help="a candidate's true value")
+    add("--on-policy", action="append", default=[], metavar="[NAME=]RECORDING", help="a log that it wrote")
+    add("--batch-size", type=int, metavar="N", help="matched rows between updates (default: 10, growing)")
+    add("--train-share", type=float, metavar="SHARE", help="what a frozen one learns from (default: 0.3)")
+    add("--resamples", type=int, metavar="N", help="of the bootstrap (default: 2000)")
+    add("--force-bootstrap", action="store_true", help="even with too few clicks for it to be valid")
+    add("--switch-threshold", type=_positive, metavar="WEIGHT", help="for Switch-DR (default: sqrt(rows))")
+    add("--shrinkage", type=_positive, metavar="LAMBDA", help="for DR-os (default: rows)")
+    add("--clip", type=_positive, metavar="WEIGHT", help="also give IPW and DR with weights clipped to this")
+    add("--seed", type=int, help="default: 0")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bandit-worker",
@@ -53,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(function=function)
         meanings = {
             "config": "the TOML file",
-            "recording": "a folder with impressions.jsonl and clicks.jsonl",
+            "recording": "a folder of impressions and clicks",
         }
         for path in paths:
             command.add_argument(path, type=Path, metavar=path.upper(), help=meanings[path])
@@ -83,13 +124,22 @@ def _parser() -> argparse.ArgumentParser:
     add("run", commands.run, "config")
     add("check", commands.check, "config")
     add("status", commands.status, "config", json=True)
+    _describe_record(add("record", commands.record, "config", "recording"))
     play = add("play", commands.play, "config", "recording")
     play.add_argument("--append", action="store_true", help="write even if the topics hold data")
-    add("replay", commands.replay, "config", "recording", json=True)
+    play.add_argument(
+        "--speed", type=_positive, help="1 keeps the recorded pace (default: as fast as it can)"
+    )
+    _describe_replay(add("replay", commands.replay, "config", json=True))
+    _describe_evaluate(add("evaluate", commands.evaluate, "config", "recording", json=True))
     _describe_simulate(add("simulate", commands.simulate, json=True))
     add("serve", commands.serve, "config")
     importer = add("import", commands.import_log)
-    importer.add_argument("log_format", choices=["obd"], help="obd: the Open Bandit Dataset")
+    importer.add_argument(
+        "log_format",
+        choices=["obd", "dsjson"],
+        help="the Open Bandit Dataset, or Vowpal Wabbit's and Personalizer's",
+    )
     importer.add_argument("file", type=Path, metavar="FILE")
     importer.add_argument("recording", type=Path, metavar="RECORDING", help="the folder to create")
     return parser

@@ -55,6 +55,8 @@ class Config(Section):
     serve: ServeConfig = ServeConfig()
     fields: FieldsConfig = FieldsConfig()
     experiments: dict[ExperimentName, ExperimentConfig] = Field(default_factory=dict)
+    variants: dict[ExperimentName, ExperimentConfig] = Field(default_factory=dict)
+    """Candidates for `evaluate`. Each names the settings in which it differs from the experiment."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -67,7 +69,9 @@ class Config(Section):
             raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
         except tomllib.TOMLDecodeError as error:
             raise ConfigError(f"{path} is not valid TOML: {error}.") from None
-        table, variables = with_environment(table, os.environ, cls.model_fields.keys() - {"experiments"})
+        table, variables = with_environment(
+            table, os.environ, cls.model_fields.keys() - {"experiments", "variants"}
+        )
         return cls.from_table(table, origin=", ".join([str(path), *variables]))
 
     @classmethod
@@ -90,6 +94,17 @@ class Config(Section):
         """If there are any, only these are read from a context."""
         return sorted({name for each in self.experiments.values() for name in each.used_features})
 
+    def choose_experiment(self, name: str | None) -> str:
+        """The one that is named, or else the only or default one."""
+        names, name = list(self.experiments), name or self.untagged_experiment
+        if name is None:
+            raise ConfigError(
+                f"The config has several experiments. Choose with --experiment; {suggestion('', names)}"
+            )
+        if name not in names:
+            raise ConfigError(f"The config has no experiment {name!r}; {suggestion(name, names)}")
+        return name
+
     def check_replaces(self, running: "Config") -> None:
         """Refuse a change that would turn impressions without an `experiment` into dead letters."""
         if running.untagged_experiment and not self.untagged_experiment:
@@ -105,6 +120,12 @@ class Config(Section):
         if self.default_experiment and self.default_experiment not in self.experiments:
             hint = suggestion(self.default_experiment, list(self.experiments))
             raise ValueError(f"default_experiment {self.default_experiment!r} has no table; {hint}")
+        for name, variant in self.variants.items():
+            if fixed := variant.model_fields_set & {"reward", "attribution_window"}:
+                raise ValueError(
+                    f"the variant {name!r} sets {min(fixed)}, but all candidates are judged on the same "
+                    "rewards; set it in the experiment"
+                )
         if self.publish_interval < timedelta(milliseconds=10):
             raise ValueError("publish_interval must be at least 10ms")
         if self.kafka.shares_one_topic and not self.fields.kind:

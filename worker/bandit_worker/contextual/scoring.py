@@ -6,7 +6,7 @@ from bandit_worker.contextual.encoding import Encoder, Floats
 from bandit_worker.messages.model import ContextModel
 
 DRAWS = 128
-_TIE_BREAK = 1e-9
+TIE_BREAK = 1e-9
 
 
 class Scorer:
@@ -30,7 +30,7 @@ class Scorer:
 
     def draws(self, centres: Floats, widths: Floats, arms: np.ndarray | slice) -> Floats:
         """[draw, arm] scores, for one context or for one context in each draw."""
-        widths = np.maximum(widths, _TIE_BREAK * np.abs(centres).max(initial=1e-100))
+        widths = np.maximum(widths, TIE_BREAK * np.abs(centres).max(initial=1e-100))
         return np.asarray(centres + widths * self._noise[:, arms])
 
     def shares(self, centres: Floats, widths: Floats, arms: np.ndarray | slice) -> Floats:

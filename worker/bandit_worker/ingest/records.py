@@ -28,6 +28,8 @@ class Records:
     longest: int
     """No value has more bytes."""
     key_at: Callable[[int], bytes | None] = lambda _index: None
+    keys: Callable[[], list[bytes]] | None = None
+    """All the keys at once, where they are known. A null key is empty."""
 
     @classmethod
     def without_kafka(cls, origin: str, values: list[bytes], offsets: Ints) -> Self:

@@ -1,6 +1,6 @@
 """One shard of the join: a pure function of its shuffle partition."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,11 +27,12 @@ from bandit_worker.join.attribution import (
     credit_clicks,
     watermark_seconds,
 )
+from bandit_worker.join.ledger import Ledger
 from bandit_worker.join.memory import ENTRY, NOTE, Memory
 from bandit_worker.join.restart import RestartPoint
 from bandit_worker.join.sources import Sources
 from bandit_worker.join.waiting import WaitingRoom
-from bandit_worker.units import NEVER
+from bandit_worker.units import NEVER, SECOND
 
 _IMPRESSION_SUMS = np.array([LEAST, GREATEST, SUM])
 _CLICK_SUMS = np.array([SUM, SUM_FLOATS, SUM_FLOATS])
@@ -64,6 +65,7 @@ class Shard:
         self._restart = RestartPoint(start, self._restored.settled, self._restored.strays)
         self._memory, self._waiting = Memory(), WaitingRoom()
         self._held_letters: dict[tuple[int, int], HeldLetter] = {}
+        self.ledger: Ledger | None = None
         self._restore_strays_if_due()
 
     @property
@@ -140,6 +142,30 @@ class Shard:
         start, settled = self._restart.start, self._restart.settled
         return Checkpoint(start, self.offset, settled, strays, entries, contexts, clicks, letters)
 
+    def hand_over(self, shards: int, keeps_sources: bool) -> Iterator[Checkpoint]:
+        """Checkpoints from which that many new shards, with empty logs, go on from here.
+
+        No log can rebuild what is open, so every open id becomes a stray. Without `keeps_sources` the
+        new shards read other partitions, and only the ids and the watermark stop an event counting twice.
+        """
+        memory, clicks = self._memory, self._waiting.rows()
+        live = np.flatnonzero(memory.entries["expiry_s"][: memory.used] >= watermark_seconds(self._watermark))
+        start = Bookmark(0, self._sources.table[: None if keeps_sources else 0], self._watermark)
+        for shard in range(shards):
+            places = live[memory.entries["id_high"][live] % shards == shard]
+            entries = memory.entries[places].astype(STORED_ENTRY)
+            waiting = clicks[clicks["id_high"] % shards == shard]
+            origins = waiting[waiting["reward"] < 0][["source", "offset"]].tolist()
+            # Offsets below zero, which no record to come can have.
+            letters = [HeldLetter(at[0], ~at[1], self._held_letters[at].letter) for at in origins]
+            waiting["offset"] = ~waiting["offset"]
+            shown = entries[entries["flags"] & NOTE == 0]
+            strays = np.empty(len(shown) + len(waiting), STRAY)
+            strays["id_low"], strays["first_offset"] = np.append(shown["id_low"], waiting["id_low"]), -1
+            strays["expiry"] = np.append((shown["expiry_s"] + 1) * SECOND, waiting["time"] + EARLY)
+            strays = strays[np.argsort(strays["expiry"])]  # of an id's expiries, the last one is kept
+            yield Checkpoint(start, 0, 0, strays, entries, memory.contexts[places], waiting, letters)
+
     def _admit(self, rows: Table, contexts: Floats, counts: Ints) -> tuple[Table, Samples, Table]:
         """The accepted rows' cells and samples, and the clicks that were waiting for them."""
         outcomes = np.empty(len(rows), np.int64)
@@ -148,6 +174,8 @@ class Shard:
         self._memory.store_contexts(
             places, contexts if len(places) == len(rows) else contexts[outcomes == ACCEPTED]
         )
+        if self.ledger:
+            self.ledger.accepted.append(outcomes == ACCEPTED)
         in_time = rows[outcomes != LATE] if counts[LATE] else rows
         return cells, self._samples(places), self._waiting.take_for(in_time)
 
@@ -159,6 +187,9 @@ class Shard:
         counts += np.bincount(outcomes, minlength=len(OUTCOMES))
         counts[WAITING] -= len(released)
         self._waiting.add(rows.take(np.flatnonzero(outcomes == WAITING)))
+        if self.ledger:
+            credited = self._memory.entries[places]
+            self.ledger.credit(credited, rows["time"][outcomes == ACCEPTED], cells["reward"])
         dead_letters = []
         if self._held_letters:
             dead_letters = self._release_letters(rows[outcomes == INVALID])

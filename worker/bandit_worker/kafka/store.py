@@ -1,12 +1,12 @@
 """Kafka's metadata, offsets and small topics."""
 
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
-from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition, errors
-from kafka.protocol.consumer import OffsetSpec
+from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, TopicPartition, errors
+from kafka.protocol.consumer import OffsetSpec, OffsetTimestamp
 
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.errors import LogError
@@ -65,6 +65,22 @@ class KafkaStore:
     def ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         # Past any open transaction, whose rows are still to come.
         return self._offsets(partitions, OffsetSpec.LATEST)
+
+    def offsets_at(self, partitions: Collection[Partition], time_ms: int) -> dict[Partition, int]:
+        """Of the first record from that time on, or the end if there is none."""
+        ends, found = self.ends(partitions), self._offsets(partitions, OffsetTimestamp(time_ms))
+        return {at: offset if offset >= 0 else ends[at] for at, offset in found.items()}
+
+    def set_commits(self, commits: Mapping[Partition, Commit]) -> None:
+        """Kafka allows it only while the group has no members."""
+        offsets = {TopicPartition(*at): OffsetAndMetadata(*each, -1) for at, each in commits.items()}
+
+        def alter() -> None:
+            for error in self.admin.alter_group_offsets(self.kafka.group, offsets).values():
+                if error is not errors.NoError:
+                    raise error
+
+        self._ask_coordinator(f"set the offsets of group {self.kafka.group}", alter)
 
     def commits(self) -> dict[Partition, Commit]:
         group = self.kafka.group
@@ -140,7 +156,9 @@ class KafkaStore:
             metrics_enabled=False,
         )
 
-    def _offsets(self, partitions: Collection[Partition], which: OffsetSpec) -> dict[Partition, int]:
+    def _offsets(
+        self, partitions: Collection[Partition], which: OffsetSpec | OffsetTimestamp
+    ) -> dict[Partition, int]:
         wanted = {TopicPartition(*partition): which for partition in partitions}
         doing = f"list the offsets of {', '.join(sorted({partition.topic for partition in partitions}))}"
         found = patiently(doing, lambda: self.admin.list_partition_offsets(wanted)) if wanted else {}

@@ -37,13 +37,22 @@ def unbatch(partition: Partition, data: Bytes, batches: Table, first_offset: int
             chunk, framed = spans[start:end], np.empty(_FRAME_HEADER + ends[end - 1] - before, np.uint8)
             _frame(plain, chunk, framed)
             longest, key_at = int(chunk["value_size"].max()), partial(_key, plain, chunk)
-            yield Records(*partition, _as_list(framed.data), chunk["offset"], chunk["time"], longest, key_at)
+            values, keys = _as_list(framed.data), partial(_keys, plain, chunk)
+            yield Records(*partition, values, chunk["offset"], chunk["time"], longest, key_at, keys)
             start = end
 
 
 def _key(data: Bytes, spans: Table, index: int) -> bytes | None:
     at, size = spans[index]["key_at"], spans[index]["key_size"]
     return None if size < 0 else data[at : at + size].tobytes()
+
+
+def _keys(data: Bytes, spans: Table) -> list[bytes]:
+    keys = spans.copy()
+    keys["value_at"], keys["value_size"] = spans["key_at"], spans["key_size"].clip(0)
+    framed = np.empty(_FRAME_HEADER * (len(keys) + 1) + keys["value_size"].sum(), np.uint8)
+    _frame(data, keys, framed)
+    return _as_list(framed.data)
 
 
 def _decompressed(data: Bytes, batches: Table) -> Iterator[tuple[Bytes, Table]]:

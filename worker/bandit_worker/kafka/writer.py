@@ -34,9 +34,12 @@ class KafkaWriter:
             with suppress(KafkaError):
                 producer.close(timeout=1)
 
-    def send(self, partition: Partition, value: bytes, has_time: bool = True) -> None:
-        time_ms = None if has_time else -1  # None is now
-        self._write(self._plain, partition.topic, value, partition=partition.partition, timestamp_ms=time_ms)
+    def send(
+        self, partition: Partition, value: bytes, key: bytes | None = None, time_ms: int | None = None
+    ) -> None:
+        """A time of None is now, and -1 is no time at all."""
+        topic, number = partition
+        self._write(self._plain, topic, value, key=key, partition=number, timestamp_ms=time_ms)
 
     def send_anywhere(self, topic: str, value: bytes) -> None:
         self._write(self._plain, topic, value)

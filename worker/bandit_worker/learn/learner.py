@@ -1,9 +1,10 @@
 """The learner: a pure function of the evidence log."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 
+import msgspec
 import numpy as np
 
 from bandit_worker.config import Config
@@ -21,7 +22,7 @@ from bandit_worker.learn.experiment import Cells, Experiment
 from bandit_worker.learn.sorting import cells_by_experiment
 from bandit_worker.limits import MAX_ARMS_IN_ALL
 from bandit_worker.messages.policy import Policy
-from bandit_worker.messages.status import ClickCounts, EventCounts, ImpressionCounts, Tally
+from bandit_worker.messages.status import ClickCounts, EventCounts, ImpressionCounts, Status, Tally
 from bandit_worker.units import NEVER
 
 _INBOX_BYTES, _MESSAGE_BYTES = 32 << 20, 2048
@@ -114,11 +115,21 @@ class Learner:
             untracked_events=state.untracked_events,
         )
 
+    def status(self, policies: Iterable[Policy | None]) -> Status:
+        tally = self.tally()
+        return Status(policies=list(filter(None, policies)), events=tally.events, warnings=tally.warnings())
+
     def snapshot(self) -> Snapshot:
         """Shares memory with the learner: encode it before applying more."""
         self._fold()
         self._state.experiments = {name: each.state for name, each in self._experiments.items()}
         return self._state
+
+    def hand_over(self, shards: int) -> Snapshot:
+        """A snapshot from which a new learner, with an empty log and that many shards, goes on from here."""
+        state = self.snapshot()
+        marks = np.array([(0, state.click_clock, 0)] * shards, SHARD)
+        return msgspec.structs.replace(state, offset=0, version_base=0, shards=marks)
 
     def _receive(self, evidence: Evidence) -> None:
         shard = self._state.shards[evidence.shard]

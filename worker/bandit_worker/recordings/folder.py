@@ -1,63 +1,96 @@
-"""A recording is a folder with one JSON Lines file for each stream."""
+"""Opens a recording, whoever made it."""
 
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Iterator
-from itertools import compress
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
+from bandit_worker.config import Config
 from bandit_worker.errors import BanditError
-from bandit_worker.ingest.records import CHUNK_BYTES, Records
-from bandit_worker.messages.events import Stream
-from bandit_worker.messages.versioned import Versioned
-
-ABOUT_FILE = "recording.json"
-_SUFFIXES = (".jsonl", ".ndjson", ".json")
-
-
-class About(Versioned):
-    """Written beside the events of a recording that the worker made."""
-
-    complete: bool
-    """Whether every click on these impressions is here, so that no window is still open."""
-    source: str
+from bandit_worker.formats.shuffle import source_of
+from bandit_worker.ingest.decoder import Decoded, Decoder
+from bandit_worker.ingest.records import Records
+from bandit_worker.messages.events import STREAMS, Stream
+from bandit_worker.progress import OnProgress, unwatched
+from bandit_worker.recordings import tables
+from bandit_worker.recordings.about import SHARED, About
+from bandit_worker.recordings.files import find_file, kind_of
+from bandit_worker.recordings.lines import read_json_events
+from bandit_worker.recordings.parts import read_parts
 
 
-def stream_file(folder: Path, stream: Stream) -> Path:
+class Feed(NamedTuple):
+    """One partition or file. It can be read once."""
+
+    source: int
+    stream: Stream | None
+    """None if it holds both."""
+    chunks: Iterator[Records]
+    offsets: tuple[int, int] = (0, 0)
+
+    def decode(self, decoder: Decoder, records: Records, now: int) -> Decoded:
+        if self.stream is None:
+            return decoder.decode_topic(self.source, records, now)
+        return decoder.decode(self.stream, self.source, records, now)
+
+
+@dataclass(frozen=True)
+class Recording:
+    about: About
+    feeds: list[Feed]
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether it has the topics' own order. Files may be in any."""
+        return bool(self.about.topics)
+
+    @classmethod
+    def of_partitions(cls, about: About, read: Callable[[str, int], Iterator[Records]]) -> "Recording":
+        feeds = [
+            Feed(
+                source_of(index, number), None if role == SHARED else STREAMS[index], read(role, number), span
+            )
+            for index, (role, topic) in enumerate(about.inputs.items())
+            for number, span in enumerate(topic.offsets)
+        ]
+        return cls(about, feeds)
+
+
+def open_recording(config: Config, folder: Path, on_progress: OnProgress = unwatched) -> Recording:
     if not folder.is_dir():
         raise BanditError(
-            f"{folder} is not a folder. A recording is a folder with impressions.jsonl and clicks.jsonl."
+            f"{folder} is not a folder. A recording is a folder with impressions.jsonl and clicks.jsonl, "
+            "or the same in CSV or Parquet."
         )
-    named = sorted(path for path in folder.iterdir() if path.name.lower().startswith(f"{stream}."))
-    readable = [path for path in named if path.suffix.lower() in _SUFFIXES]
-    if len(readable) > 1:
-        raise BanditError(f"{folder} has both {readable[0].name} and {readable[1].name}. Keep one.")
-    if named and not readable:
-        raise BanditError(
-            f"{named[0]} is in a format that is not supported yet. Save it as {stream}.jsonl (JSON Lines)."
-        )
-    if not readable:
-        raise BanditError(f"{folder} has no {stream}.jsonl. It may be empty, but it must be there.")
-    return readable[0]
+    about = About.read(folder)
+    if not about.finished:
+        raise BanditError(f"Recording into {folder} was interrupted. Run `record` again to finish it.")
+    if about.topics:
+        if SHARED in about.topics and not config.fields.kind:
+            raise BanditError(f"{folder} is of one shared topic. Use a config with [fields.kind].")
 
+        def read(role: str, number: int) -> Iterator[Records]:
+            topic = about.topics[role]
+            return read_parts(folder / role, topic.name, number, *topic.offsets[number])
 
-def read_lines(path: Path) -> Iterator[Records]:
-    """The lines that are not blank, with their numbers as offsets."""
-    with path.open("rb") as file:
-        start = file.peek()
-        if start.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) or b"\0" in start[:2]:
-            raise BanditError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-        first_line = start.removeprefix(BOM_UTF8).lstrip().split(b"\n")[0].strip()
-        if first_line.startswith(b"[") or first_line == b"{" or b"}\r{" in first_line:
+        return Recording.of_partitions(about, read)
+    if config.fields.kind and (shared := find_file(folder, SHARED)):
+        return Recording(about, [Feed(0, None, _read_file(shared, config, None, on_progress))])
+    feeds = []
+    for source, stream in enumerate(STREAMS):
+        if (path := find_file(folder, stream)) is None:
             raise BanditError(
-                f"{path} does not have one JSON object on each line. Convert it, for example with "
-                "`jq -c '.[]'` if it is an array, or else with `jq -c .`."
+                f"{folder} has no {stream}.jsonl, .csv or .parquet. It may be empty, but it must be there."
             )
-        file.seek(len(BOM_UTF8) if start.startswith(BOM_UTF8) else 0)
-        number = 1
-        while lines := list(map(bytes.strip, file.readlines(CHUNK_BYTES))):
-            numbers = number + np.flatnonzero(np.fromiter(map(bool, lines), np.bool_, len(lines)))
-            number += len(lines)
-            if len(numbers):
-                yield Records.without_kafka(path.name, list(compress(lines, lines)), numbers)
+        feeds.append(Feed(source, stream, _read_file(path, config, stream, on_progress)))
+    return Recording(about, feeds)
+
+
+def _read_file(
+    path: Path, config: Config, stream: Stream | None, on_progress: OnProgress
+) -> Iterator[Records]:
+    if kind_of(path) == "lines":
+        return read_json_events(path, on_progress)
+    return (tables.read_csv if kind_of(path) == "csv" else tables.read_parquet)(
+        path, config, stream, on_progress
+    )

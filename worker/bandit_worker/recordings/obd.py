@@ -1,10 +1,7 @@
 """Converts a log of the Open Bandit Dataset (Saito et al., 2020) into a recording."""
 
-import csv
 import hashlib
-import json
-import re
-import tempfile
+import shutil
 import time
 from itertools import islice
 from pathlib import Path
@@ -14,61 +11,48 @@ import polars as pl
 from bandit_worker.config import Config
 from bandit_worker.errors import BanditError
 from bandit_worker.ingest.decoder import Decoder
-from bandit_worker.recordings.folder import ABOUT_FILE, About, read_lines
+from bandit_worker.progress import OnProgress, unwatched
+from bandit_worker.recordings.delimited import HEADER_WITHIN_LINES, as_number, find_header, plain_name
+from bandit_worker.recordings.importing import Imported, new_recording, write_config
+from bandit_worker.recordings.lines import read_lines
 
 _REQUIRED = ("timestamp", "item_id", "position", "click", "propensity_score")
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN_LINES = 50
-_CONFIG_FILE = "bandit.toml"
+_ITEMS_FILE = "item_context.csv"
 
 
-def import_obd(file: Path, folder: Path) -> tuple[int, int]:
-    """Returns the numbers of impressions and clicks. The folder is written whole or not at all."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise BanditError(f"{folder} exists and is not an empty folder. Choose another.")
-    log = _scan(file)
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.absolute().parent) as scratch:
+def import_obd(file: Path, folder: Path, on_progress: OnProgress = unwatched) -> Imported:
+    with new_recording(folder, "Open Bandit Dataset") as draft:
         try:
-            counts = _convert(file, log, Path(scratch))
+            imported = _convert(file, _scan(file), draft, on_progress)
         except pl.exceptions.PolarsError as error:
             raise BanditError(f"{file} cannot be read as UTF-8 CSV: {str(error).splitlines()[0]}") from None
-        folder.mkdir(exist_ok=True)
-        for written in Path(scratch).iterdir():
-            written.rename(folder / written.name)
-    return counts
+        if (items := file.with_name(_ITEMS_FILE)).exists():
+            shutil.copyfile(items, draft / _ITEMS_FILE)
+    return imported
 
 
 def _scan(file: Path) -> pl.LazyFrame:
     """The needed columns as text, and each row's line number."""
     with file.open(encoding="utf-8-sig", errors="replace", newline="") as text:
-        head = list(islice(iter(lambda: text.readline(1 << 16), ""), _HEADER_WITHIN_LINES))
-    for number, line in enumerate(head):
-        for separator in _SEPARATORS:
-            names = [
-                re.sub(r"[\s-]+", "_", name.strip().lower())
-                for name in next(csv.reader([line], delimiter=separator), [])
-            ]
-            if set(_REQUIRED) <= set(names):
-                wanted = [name for name in names if name in _REQUIRED or name.startswith("user_feature_")]
-                if len(set(wanted)) < len(wanted):
-                    raise BanditError(
-                        f"{file}: the header on line {number + 1} names a column twice. Remove one."
-                    )
-                rows = pl.scan_csv(
-                    file,
-                    separator=separator,
-                    eol_char=line[-1] if line.endswith("\r") else "\n",
-                    skip_lines=number,
-                    infer_schema=False,
-                    glob=False,
-                )
-                columns = [
-                    pl.nth(names.index(name)).str.strip_chars().replace("", None).alias(name)
-                    for name in wanted
-                ]
-                numbered = rows.select(columns).with_row_index("line", number + 2)
-                return numbered.filter(pl.any_horizontal(pl.col(wanted).is_not_null()))
+        head = list(islice(iter(lambda: text.readline(1 << 16), ""), HEADER_WITHIN_LINES))
+    if header := find_header(head, _REQUIRED):
+        number, names = header.lines_above, list(map(plain_name, header.names))
+        wanted = [name for name in names if name in _REQUIRED or name.startswith("user_feature_")]
+        if len(set(wanted)) < len(wanted):
+            raise BanditError(f"{file}: the header on line {number + 1} names a column twice. Remove one.")
+        rows = pl.scan_csv(
+            file,
+            separator=header.separator,
+            eol_char="\r" if head[number].endswith("\r") else "\n",
+            skip_lines=number,
+            infer_schema=False,
+            glob=False,
+        )
+        columns = [
+            pl.nth(names.index(name)).str.strip_chars().replace("", None).alias(name) for name in wanted
+        ]
+        numbered = rows.select(columns).with_row_index("line", number + 2)
+        return numbered.filter(pl.any_horizontal(pl.col(wanted).is_not_null()))
     raise BanditError(
         f"{file} is not an Open Bandit Dataset log: "
         f"no line near its top names the columns {', '.join(_REQUIRED)}. "
@@ -77,7 +61,7 @@ def _scan(file: Path) -> pl.LazyFrame:
 
 
 def _number(name: str) -> pl.Expr:
-    return pl.col(name).str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+    return as_number(pl.col(name))
 
 
 def _check(file: Path, log: pl.DataFrame) -> None:
@@ -102,8 +86,10 @@ def _check(file: Path, log: pl.DataFrame) -> None:
             raise BanditError(f"{file}, line {line}: {name} is {value or ''!r:.80}, but must be {expected}.")
 
 
-def _convert(file: Path, rows: pl.LazyFrame, folder: Path) -> tuple[int, int]:
+def _convert(file: Path, rows: pl.LazyFrame, folder: Path, on_progress: OnProgress) -> Imported:
+    on_progress(f"Reading {file.name}", 0)
     log = rows.collect(engine="streaming")
+    on_progress(f"Reading {file.name}", 1)
     _check(file, log)
     arm = _number("item_id").cast(pl.Int64)
     # The rows have no ids. A prefix keeps different logs apart on one topic.
@@ -122,13 +108,12 @@ def _convert(file: Path, rows: pl.LazyFrame, folder: Path) -> tuple[int, int]:
     clicks = log.filter(_number("click") == 1).select("impression_id", "timestamp")
     clicks.write_ndjson(folder / "clicks.jsonl")
 
-    arms = json.dumps([str(item) for item in log.select(arm.unique().sort()).to_series()])
-    (folder / _CONFIG_FILE).write_text(f"[experiments.obd]\narms = {arms}\n")
-    (folder / ABOUT_FILE).write_text(
-        About(complete=True, source="Open Bandit Dataset").model_dump_json() + "\n"
+    arms = [str(item) for item in log.select(arm.unique().sort()).to_series()]
+    notes = write_config(
+        folder, "obd", arms, {name: log[name].drop_nulls().unique().to_list() for name in features}
     )
     decoder = Decoder(Config.from_table({"experiments": {"obd": {}}}))
-    for records in read_lines(folder / "impressions.jsonl"):
+    for records in read_lines(folder / "impressions.jsonl", on_progress):
         for letter in decoder.decode("impressions", 0, records, time.time_ns() // 1000)[1]:
             raise BanditError(f"{file}, line {log['line'][letter.offset - 1]}: {letter.reason}.")
-    return len(log), len(clicks)
+    return Imported(len(log), len(clicks), notes)

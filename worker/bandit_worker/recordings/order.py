@@ -2,7 +2,11 @@
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Ints
+from bandit_worker.columns.kernel import Ints, Table, concatenate
+from bandit_worker.formats.shuffle import INVALID_ROW, HeldLetter
+from bandit_worker.ingest.records import Rows
+
+_FEW_ARMS = 1000
 
 
 def play_times(times: Ints, lateness: int) -> Ints:
@@ -12,3 +16,68 @@ def play_times(times: Ints, lateness: int) -> Ints:
     """
     newest = np.maximum.accumulate(times)
     return np.where(times >= newest - lateness // 2, newest, times)
+
+
+class _Growing:
+    """An array that grows in place, so that a large one is never held twice."""
+
+    def __init__(self, empty: Table) -> None:
+        self._array, self._used = empty.copy(), 0
+
+    def extend(self, rows: Table) -> None:
+        if not len(rows):
+            return
+        start, self._used = self._used, self._used + len(rows)
+        if self._used > len(self._array):
+            self._array.resize((self._used + self._used // 8, *rows.shape[1:]), refcheck=False)
+        # As plain words, since numpy copies named fields one at a time.
+        self._array[start : self._used].view(np.int64)[...] = rows.view(np.int64)
+
+    @property
+    def rows(self) -> Table:
+        return self._array[: self._used]
+
+
+class Pile:
+    """All the rows of some files, to be taken out in order of time. Impressions are numbered first."""
+
+    def __init__(self) -> None:
+        empty = Rows()
+        self._shown, self._contexts, self._clicks = map(
+            _Growing, (empty.impressions, empty.contexts, empty.clicks)
+        )
+        self._invalid: list[Table] = []
+        self._names: dict[int, tuple[str, str]] = {}
+        self._held: dict[int, HeldLetter] = {}
+
+    @property
+    def impressions(self) -> int:
+        return len(self._shown.rows)
+
+    def add(self, rows: Rows) -> None:
+        self._shown.extend(rows.impressions)
+        self._contexts.extend(rows.contexts)
+        self._clicks.extend(rows.clicks)
+        self._invalid.append(rows.invalid)
+        self._names |= rows.names
+        self._held |= {each.offset: each for each in rows.held_letters}
+
+    def order(self, lateness: int) -> Ints:
+        times = [play_times(each.rows["time"], lateness) for each in (self._shown, self._clicks)]
+        return np.argsort(np.concatenate(times), kind="stable")
+
+    def take(self, numbers: Ints) -> tuple[Rows, Rows]:
+        """The impressions and the clicks. The invalid rows go with the first that are taken."""
+        is_click = numbers >= self.impressions
+        shown, clicks = (
+            self._shown.rows.take(numbers[~is_click]),
+            self._clicks.rows.take(numbers[is_click] - self.impressions),
+        )
+        invalid, self._invalid = concatenate(self._invalid, INVALID_ROW), []
+        keys = self._names if len(self._names) < _FEW_ARMS else np.unique(shown["arm"]).tolist()
+        names = {key: self._names[key] for key in keys}
+        letters = [self._held[offset] for offset in clicks["offset"][clicks["reward"] < 0].tolist()]
+        return (
+            Rows(shown, self._contexts.rows[numbers[~is_click]], names=names, invalid=invalid),
+            Rows(clicks=clicks, held_letters=letters),
+        )

@@ -1,64 +1,83 @@
 """Writes a recording to the input topics, as live producers would have."""
 
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Ints
+from bandit_worker.columns.kernel import Ints, Table, concatenate, table_type
 from bandit_worker.config import Config
 from bandit_worker.errors import BanditError
 from bandit_worker.ingest.decoder import Decoder
 from bandit_worker.kafka.store import KafkaStore
 from bandit_worker.kafka.topics import TopicPlan, create_topics
 from bandit_worker.kafka.writer import KafkaWriter
-from bandit_worker.messages.events import STREAMS, Stream
-from bandit_worker.recordings.folder import read_lines, stream_file
+from bandit_worker.messages.dead_letter import DeadLetter
+from bandit_worker.progress import OnProgress, unwatched
+from bandit_worker.recordings.folder import Feed, open_recording
 from bandit_worker.recordings.order import play_times
 from bandit_worker.runtime.log import Partition
-from bandit_worker.units import micros
+from bandit_worker.units import MILLISECOND, SECOND, micros
 
-_PARTITIONS = 4
-
-
-class _Lines(NamedTuple):
-    values: list[bytes]
-    times: Ints
-    ids: Ints
-    is_valid: Bools
+# Events that have no time of their own keep their old record time, which retention would soon delete.
+_NEW_TOPIC = TopicPlan(4, {"retention.ms": "-1"})
+_LINE = table_type("topic", "time", "id", "record_time_ms")
+_NO_TIME, _NOW = -1, -2
+_STEP_ROWS, _STEP_S = 10_000, 0.02
 
 
-def play(config: Config, folder: Path, append: bool) -> dict[Stream, int]:
-    """Returns how many records of each stream were written. Invalid lines are written too."""
-    kafka, decoder = config.kafka, Decoder(config)
-    files = {stream: stream_file(folder, stream) for stream in STREAMS}
+def play(
+    config: Config,
+    folder: Path,
+    append: bool = False,
+    speed: float | None = None,
+    on_invalid: Callable[[DeadLetter], None] = lambda _: None,
+    on_progress: OnProgress = unwatched,
+) -> dict[str, int]:
+    """Returns how many records each topic got. Invalid ones are written too.
+
+    With a `speed`, it keeps that multiple of the recorded pace.
+    """
+    kafka, feeds = config.kafka, open_recording(config, folder, on_progress).feeds
+    names, keys, values = (kafka.impressions_topic, kafka.clicks_topic), list[bytes](), list[bytes]()
     with KafkaStore(kafka) as store, KafkaWriter(kafka) as writer:
         if not append:
             _refuse_data(store)
-        lines = [_read(decoder, stream, files[stream], micros(config.allowed_lateness)) for stream in STREAMS]
-        create_topics(store, dict.fromkeys(kafka.input_topics, TopicPlan(_PARTITIONS, {})))
-        topics, names = store.topics(kafka.input_topics), (kafka.impressions_topic, kafka.clicks_topic)
+        lines = concatenate([_read(config, feed, keys, values, on_invalid) for feed in feeds], _LINE)
+        create_topics(store, dict.fromkeys(names, _NEW_TOPIC))
+        topics, written = store.topics(kafka.input_topics), 0
         # By id, so that the copies of an event stay in order.
-        places = [
-            Partition(name, number)
-            for name, each in zip(names, lines, strict=True)
-            for number in (each.ids % topics[name].partitions).tolist()
-        ]
-        values = lines[0].values + lines[1].values
-        times, is_valid = (
-            np.concatenate([each.times for each in lines]),
-            np.concatenate([each.is_valid for each in lines]),
-        )
-        order = np.argsort(times, kind="stable")
-        # No partition may get more than max_outage ahead of another, or a running worker stops waiting.
-        slices = times[order] // max(micros(config.max_outage) // 2, 1)
-        for indexes in np.split(order, np.flatnonzero(np.diff(slices)) + 1):
-            for index in indexes.tolist():
-                # Today's record time would make a line without a timestamp valid, and wildly so.
-                writer.send(places[index], values[index], has_time=bool(is_valid[index]))
+        numbers = lines["id"] % np.array([topics[name].partitions for name in names])[lines["topic"]]
+        for step in _steps(lines["time"], micros(config.max_outage), speed):
+            columns = (step, lines["topic"][step], numbers[step], lines["record_time_ms"][step])
+            for index, topic, number, time_ms in np.column_stack(columns).tolist():
+                place = Partition(names[topic], number)
+                writer.send(place, values[index], keys[index] or None, None if time_ms == _NOW else time_ms)
             writer.flush()
-    return {stream: len(each.values) for stream, each in zip(STREAMS, lines, strict=True)}
+            written += len(step)
+            on_progress("Playing", written / len(lines))
+    counts = np.bincount(lines["topic"], minlength=2).tolist()
+    return {names[0]: len(lines)} if kafka.shares_one_topic else dict(zip(names, counts, strict=True))
+
+
+def _steps(times: Ints, outage: int, speed: float | None) -> Iterator[Ints]:
+    """Runs of lines that may be written in any order, each when it is due."""
+    order = np.argsort(times, kind="stable")
+    times = times[order]
+    # A longer silence is cut short, or one wild timestamp would hold everything up for years.
+    due_s = np.diff(times, prepend=times[:1]).clip(max=outage).cumsum() / (SECOND * (speed or np.inf))
+    start, began_s = 0, time.monotonic()
+    while start < len(order):
+        time.sleep(max(began_s + due_s[start] - time.monotonic(), 0))
+        end = min(
+            start + _STEP_ROWS,
+            # No partition may get more than max_outage ahead of another, or a running worker stops waiting.
+            int(times.searchsorted(times[start] + outage // 2, "right")),
+            int(due_s.searchsorted(time.monotonic() - began_s + _STEP_S, "right")),
+        )
+        yield order[start:end]
+        start = end
 
 
 def _refuse_data(store: KafkaStore) -> None:
@@ -72,20 +91,33 @@ def _refuse_data(store: KafkaStore) -> None:
             raise BanditError(f"The topic {partition.topic} already holds data. Use --append to add to it.")
 
 
-def _read(decoder: Decoder, stream: Stream, path: Path, lateness: int) -> _Lines:
-    values: list[bytes] = []
-    found, now = [np.empty((3, 0), np.int64)], time.time_ns() // 1000
-    for records in read_lines(path):
-        rows, _ = decoder.decode(stream, 0, records, now)
-        valid = rows.impressions if stream == "impressions" else rows.clicks
-        found.append(
-            np.array(
-                [len(values) + records.offsets.searchsorted(valid["offset"]), valid["time"], valid["id_high"]]
-            )
-        )
+def _read(
+    config: Config,
+    feed: Feed,
+    keys: list[bytes],
+    values: list[bytes],
+    on_invalid: Callable[[DeadLetter], None],
+) -> Table:
+    """Adds to `keys` and `values`, and returns a line for each."""
+    decoder, now, chunks = Decoder(config), time.time_ns() // 1000, []
+    for records in feed.chunks:
+        rows, letters = feed.decode(decoder, records, now)
+        chunk = np.zeros(len(records.values), _LINE)
+        # Today's record time would make a line without a timestamp valid, and wildly so.
+        chunk["topic"], chunk["time"] = feed.source % 2, _NO_TIME
+        chunk["record_time_ms"] = np.maximum(records.times // MILLISECOND, _NO_TIME)
+        for valid in (rows.impressions, rows.clicks):
+            at = records.offsets.searchsorted(valid["offset"])
+            chunk["time"][at], chunk["id"][at] = valid["time"], valid["id_high"]
+            chunk["record_time_ms"][at[valid["time"] != records.times[at]]] = _NOW
+        chunks.append(chunk)
         values += records.values
-    indexes, valid_times, valid_ids = np.concatenate(found, axis=1)
-    ids, is_valid = np.zeros(len(values), np.int64), np.zeros(len(values), np.bool_)
-    ids[indexes], is_valid[indexes] = valid_ids, True
+        keys += records.keys() if records.keys else [b""] * len(chunk)
+        for letter in letters:
+            on_invalid(letter)
+    lines = concatenate(chunks, _LINE)
+    is_valid = lines["time"] != _NO_TIME
+    times = play_times(lines["time"][is_valid], micros(config.allowed_lateness))
     # An invalid line follows the valid one before it.
-    return _Lines(values, np.append(0, play_times(valid_times, lateness))[np.cumsum(is_valid)], ids, is_valid)
+    lines["time"] = np.append(times[0] if len(times) else 0, times)[np.cumsum(is_valid)]
+    return lines

@@ -1,62 +1,115 @@
 """Runs the worker's logic over a recording."""
 
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
+from datetime import UTC, datetime
 
 import numpy as np
 
 from bandit_worker.config import Config
-from bandit_worker.engine import Engine
+from bandit_worker.formats.evidence import Tick
 from bandit_worker.ingest.decoder import Decoder
-from bandit_worker.ingest.records import Rows
+from bandit_worker.ingest.records import Records, Rows
+from bandit_worker.learn.learner import configure_record
 from bandit_worker.messages.dead_letter import DeadLetter
-from bandit_worker.messages.events import STREAMS, Stream
+from bandit_worker.messages.events import STREAMS
 from bandit_worker.messages.status import Status
-from bandit_worker.recordings.folder import read_lines, stream_file
-from bandit_worker.recordings.order import play_times
-from bandit_worker.units import micros
+from bandit_worker.progress import OnProgress, unwatched
+from bandit_worker.recordings.folder import Feed, Recording
+from bandit_worker.recordings.joined import JoinedRows, RowCollector
+from bandit_worker.recordings.order import Pile
+from bandit_worker.recordings.tables import RAGGED_REASON, RAGGED_ROW
+from bandit_worker.stages import Stages
+from bandit_worker.units import NEVER, micros
 
-_BATCH_ROWS = 1 << 16
-
-
-def replay(config: Config, folder: Path, on_invalid: Callable[[DeadLetter], None]) -> Status:
-    files = {stream: stream_file(folder, stream) for stream in STREAMS}
-    decoder, now, chunks = Decoder(config), time.time_ns() // 1000, []
-    for source, stream in enumerate(STREAMS):
-        for records in read_lines(files[stream]):
-            rows, letters = decoder.decode(stream, source, records, now)
-            chunks.append(rows)
-            for letter in letters:
-                on_invalid(letter)
-    everything = Rows.merge(chunks)
-    chunks.clear()
-    engine = Engine(config)
-    for batch in _in_time_order(everything, micros(config.allowed_lateness)):
-        for letter in engine.process_rows(batch):
-            on_invalid(letter)
-    return engine.status()
+_ROUND_ROWS = 1 << 16
+_RAGGED = RAGGED_ROW.decode()
 
 
-def _in_time_order(rows: Rows, lateness: int) -> Iterator[dict[Stream, Rows]]:
-    times = np.concatenate([play_times(table["time"], lateness) for table in (rows.impressions, rows.clicks)])
-    order = np.argsort(times, kind="stable")
-    held = {each.offset: each for each in rows.held_letters}
-    for start in range(0, max(len(order), 1), _BATCH_ROWS):
-        batch = order[start : start + _BATCH_ROWS]
-        is_click = batch >= len(rows.impressions)
-        shown, clicks = (
-            rows.impressions.take(batch[~is_click]),
-            rows.clicks.take(batch[is_click] - len(rows.impressions)),
-        )
-        names = {key: rows.names[key] for key in np.unique(shown["arm"]).tolist()}
-        letters = [held[offset] for offset in clicks["offset"][clicks["reward"] < 0].tolist()]
-        yield {
-            "impressions": Rows(
-                impressions=shown,
-                contexts=rows.contexts[batch[~is_click]],
-                names=names,
-                invalid=rows.invalid[: 0 if start else None],
-            ),
-            "clicks": Rows(clicks=clicks, held_letters=letters),
-        }
+class Replay:
+    def __init__(
+        self,
+        config: Config,
+        recording: Recording,
+        on_invalid: Callable[[DeadLetter], None],
+        collector: RowCollector | None = None,
+        learns: bool = True,
+    ) -> None:
+        """With a `collector` it keeps the joined rows. Unless it `learns`, it only counts."""
+        self.config, self.recording = config, recording
+        self._on_invalid, self._collector, self._learns = on_invalid, collector, learns
+        self._decoder, self._now, self._click_clock = Decoder(config), time.time_ns() // 1000, NEVER
+        counts = tuple(len(topic.offsets) for topic in recording.about.inputs.values())
+        self.stages = Stages(counts or (1,) * len(STREAMS))
+        self.stages.shard.ledger = collector.ledger if collector else None
+        self.stages.learner.apply(configure_record(config, revision=0))
+
+    def run(self, on_progress: OnProgress = unwatched) -> "Replay":
+        (self._merge_partitions if self.recording.is_partitioned else self._sort_files)(on_progress)
+        return self
+
+    def status(self) -> Status:
+        learner, now = self.stages.learner, datetime.now(UTC)
+        return learner.status(learner.policy(name, now) for name in self.config.experiments)
+
+    def joined(self) -> JoinedRows:
+        assert self._collector
+        return self._collector.finish(None if self.recording.about.complete else self._click_clock)
+
+    def _decode(self, feed: Feed, records: Records) -> Rows:
+        rows, letters = feed.decode(self._decoder, records, self._now)
+        for letter in letters:
+            is_ragged = letter.value.data == _RAGGED
+            self._on_invalid(letter.model_copy(update={"reason": RAGGED_REASON}) if is_ragged else letter)
+        if self._collector:
+            self._collector.note(records, rows)
+        if not self._learns:
+            rows.contexts = np.empty((len(rows.impressions), 0))
+        return rows
+
+    def _round(self, idle: list[int]) -> None:
+        evidence, letters = self.stages.join_round(self.config, idle)
+        self._click_clock = evidence.click_clock
+        if not self._learns:
+            evidence.impressions, evidence.clicks = evidence.impressions[:0], evidence.clicks[:0]
+        self.stages.learner.apply(evidence)
+        self.stages.learner.apply(Tick(author="", least_version=0))
+        for letter in letters:
+            self._on_invalid(DeadLetter.model_validate_json(letter))
+
+    def _merge_partitions(self, on_progress: OnProgress) -> None:
+        """Always read the partition that is furthest behind, so that the join holds little."""
+        outbox, feeds = self.stages.outbox, self.recording.feeds
+        unread, idle, waiting = {feed.source: feed for feed in feeds}, [], 0
+        first, last = (sum(feed.offsets[side] for feed in feeds) for side in (0, 1))
+        for feed in feeds:
+            outbox.add(feed.source, Rows(), feed.offsets[0])
+        while unread:
+            feed = unread[min(unread, key=lambda source: outbox.cursors[source].progress.time)]
+            if records := next(feed.chunks, None):
+                outbox.add(feed.source, self._decode(feed, records), int(records.offsets[-1]) + 1)
+                waiting += len(records.values)
+            else:
+                del unread[feed.source]
+                outbox.add(feed.source, Rows(), feed.offsets[1])
+                outbox.note_end(feed.source)
+                # One that was cut short is not idle: the rest of it is only missing.
+                idle += [feed.source] * self.recording.about.ends_together
+            if waiting >= _ROUND_ROWS or not unread:
+                self._round(idle)
+                waiting, reached = 0, sum(cursor.offset for cursor in outbox.cursors.values())
+                on_progress("Replaying", (reached - first) / max(last - first, 1))
+
+    def _sort_files(self, on_progress: OnProgress) -> None:
+        pile = Pile()
+        for feed in self.recording.feeds:
+            for records in feed.chunks:
+                pile.add(self._decode(feed, records))
+        order = pile.order(micros(self.config.allowed_lateness))
+        if self._collector:
+            self._collector.order = order[order < pile.impressions]
+        for start in range(0, max(len(order), 1), _ROUND_ROWS):
+            for source, rows in enumerate(pile.take(order[start : start + _ROUND_ROWS])):
+                self.stages.outbox.add(source, rows, end=0)
+            self._round(idle=list(range(len(STREAMS))))
+            on_progress("Replaying", min((start + _ROUND_ROWS) / max(len(order), 1), 1))

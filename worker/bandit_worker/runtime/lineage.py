@@ -28,7 +28,10 @@ def verify_lineage(kafka: KafkaConfig, store: Store, topics: dict[str, TopicInfo
     stored = [record.value for record in records if record.key == MANIFEST_KEY and record.value]
     if not stored:
         if has_run:
-            raise StateError(f"The internal topic {kafka.status_topic} was deleted or emptied. {_REMEDY}")
+            raise StateError(
+                f"The internal topic {kafka.status_topic} was deleted or emptied, or `replay --deploy` "
+                f"was interrupted. {_REMEDY}"
+            )
         return False
 
     before, now = Manifest.model_validate_json(stored[0]), manifest_of(kafka, topics)

@@ -14,7 +14,7 @@ import zstandard
 
 from bandit_worker.errors import StateError
 from bandit_worker.formats.envelope import Format
-from bandit_worker.runtime.log import Fetch, Log, Partition
+from bandit_worker.runtime.log import Fetch, Log, Partition, Writer
 
 _PIECE_BYTES = 512 << 10
 
@@ -65,12 +65,7 @@ class SnapshotStore:
 
     def save(self, state: bytes, position: Position) -> None:
         # 1. Make the snapshot durable.
-        data, snapshot_id = zstandard.compress(state, level=1), uuid4().bytes
-        starts = range(0, len(data), _PIECE_BYTES)
-        for start in starts:
-            piece = _Piece(snapshot_id, position, len(starts), data[start : start + _PIECE_BYTES])
-            self._log.writer.send(self._home, _PIECE.encode(piece))
-        self._log.writer.flush()
+        write_snapshot(self._log.writer, self._home, state, position)
         # 2. Find the furthest one, which need not be this one.
         stored = self._read()
         if best := _furthest(stored):
@@ -95,6 +90,15 @@ class SnapshotStore:
             if offset == before:
                 offset = self._log.store.starts([self._home])[self._home]
         return [_Stored(first_offsets[snapshot_id], each) for snapshot_id, each in pieces.items()]
+
+
+def write_snapshot(writer: Writer, home: Partition, state: bytes, position: Position) -> None:
+    data, snapshot_id = zstandard.compress(state, level=1), uuid4().bytes
+    starts = range(0, len(data), _PIECE_BYTES)
+    for start in starts:
+        piece = _Piece(snapshot_id, position, len(starts), data[start : start + _PIECE_BYTES])
+        writer.send(home, _PIECE.encode(piece))
+    writer.flush()
 
 
 def _furthest(stored: list[_Stored]) -> _Stored | None:

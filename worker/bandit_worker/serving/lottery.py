@@ -65,6 +65,11 @@ class Lottery:
         propensities = [weight, *chances[np.arange(length - 1), rest].tolist()]
         return Drawn([self.arms[arm] for arm in (first, *rest)], propensities, ticket < self._holdout)
 
+    def chances(self, length: int) -> Floats:
+        """[position, arm] Every propensity that `draw` could return."""
+        first = self.weights or (1 - self._uniform) * self._shares + self._uniform / len(self.arms)
+        return np.vstack([first, self._slate_chances(length)[1]]) if length > 1 else np.array([first])
+
     def _slate_chances(self, length: int) -> tuple[Rankings, Floats]:
         """The top of each ranking, and [position from the second, arm] probabilities."""
         if length not in self._slates:

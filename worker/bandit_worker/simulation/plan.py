@@ -45,14 +45,7 @@ def choose_settings(config: Config | None, experiment: str | None) -> Experiment
         if experiment:
             raise BanditError("--experiment picks from a config. Give CONFIG too.")
         return ExperimentConfig()
-    names, name = list(config.experiments), experiment or config.untagged_experiment
-    if name is None:
-        raise BanditError(
-            f"The config has several experiments. Choose with --experiment; {suggestion('', names)}"
-        )
-    if name not in names:
-        raise BanditError(f"The config has no experiment {name!r}; {suggestion(name, names)}")
-    return config.experiments[name]
+    return config.experiments[config.choose_experiment(experiment)]
 
 
 def choose_policies(names: list[str] | None, settings: ExperimentConfig) -> list[PolicyName]:

@@ -1,0 +1,91 @@
+"""`evaluate` on recordings, and its page in Chromium."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from bandit_worker import BanditError, Config, evaluate
+from bandit_worker.evaluation.arm_features import for_arms, read_arm_features
+from bandit_worker.evaluation.report import render_report
+from bandit_worker.recordings.obd import import_obd
+from tests.support.deployment import cli
+from tests.support.events import click, shown
+from tests.support.recordings import joined_rows, replay
+
+CONFIG = Config.from_table({"experiments": {"x": {"policy": "thompson"}}})
+
+
+def written(folder, seconds):
+    impressions = [shown(n, n, "ab"[n % 2], propensity=0.5) for n in range(seconds)]
+    (folder / "impressions.jsonl").write_text("\n".join([*map(json.dumps, impressions), "broken"]))
+    (folder / "clicks.jsonl").write_text("\n".join(json.dumps(click(n, n)) for n in range(1, seconds, 2)))
+    return folder
+
+
+def test_the_worked_example_of_the_docs(shared, tmp_path):
+    import_obd(shared / "data/obd/random/all/all.csv", tmp_path / "zozo")
+    assert (tmp_path / "zozo/item_context.csv").exists()
+    assert len(Config.load(tmp_path / "zozo/bandit.toml").experiments["obd"].features) == 4
+    page = (Path(__file__).parents[2] / "docs/evaluate.md").read_text().replace("\\\n", "")
+    command = shlex.split(re.search(r"^bandit-worker (evaluate zozo.*)", page, re.MULTILINE)[1])
+    done = cli(*command, "--json", "--truth", "random=0.004", cwd=tmp_path)
+    result = json.loads(done.stdout)
+    assert (result["logged"]["value"], result["clicks"]) == (0.0038, 38)
+    assert {each["verdict"] for each in result["candidates"]} == {"cannot tell"}
+    assert result["candidates"][-1]["estimates"]["ipw"]["relative_error"] == pytest.approx(0.05)
+    assert result["reward_model"]["loss"] < 1.01 * result["reward_model"]["constant_loss"]
+    assert result["verdict"] in page
+    assert result["verdict"] in (tmp_path / "zozo.html").read_text()
+
+
+def test_open_windows_are_left_out_unless_the_recording_is_complete(tmp_path):
+    result = evaluate(written(tmp_path, 1000), ["random"], config=CONFIG)
+    assert result.rows == 400
+    assert [each[:24] for each in result.warnings] == ["600 impressions are left", "1 records are invalid an"]
+    assert evaluate(joined_rows(CONFIG, tmp_path), ["random"]).candidates == result.candidates
+    with pytest.raises(BanditError, match="still open"):
+        evaluate(written(tmp_path, 100), config=CONFIG)
+    (tmp_path / "recording.json").write_text('{"complete": true}')
+    assert evaluate(tmp_path, config=CONFIG).rows == 100
+
+
+def test_a_file_of_the_arms_features_is_read_as_people_save_it(tmp_path):
+    text = "Items\nItem ID;Price;Kind\n007;1.200,5;hat\nb;n/a;shoe\nc;3;hat\n"
+    (tmp_path / "item_context.csv").write_text(text)
+    assert for_arms(read_arm_features(tmp_path), ["b", "007"]).rows() == [(None, "shoe"), (1200.5, "hat")]
+    (tmp_path / "item_context.csv").write_text(text.replace("n/a", "(5)"))
+    with pytest.raises(BanditError, match="line 4: price"):
+        read_arm_features(tmp_path)
+
+
+def test_a_saved_policy_is_a_candidate(tmp_path):
+    (tmp_path / "saved.json").write_text(replay(CONFIG, written(tmp_path, 1000)).model_dump_json())
+    (found,) = evaluate(tmp_path, [str(tmp_path / "saved.json")], config=CONFIG).candidates
+    assert (found.verdict, found.estimates["ipw"].value) == ("better", pytest.approx(0.9975))
+    assert "learned from these same rows" in found.warnings[-1]
+
+
+def test_the_page_stands_alone_and_users_text_stays_text(program, tmp_path):
+    arm, name = "</svg><img src=x onerror=alert(1)>", "<script>alert(2)</script>"
+    log = {"arm": [arm, "b"] * 300, "reward": [1, 0, 0, 0] * 150, "propensity": [0.5] * 600}
+    result = evaluate(log, {name: f"arm:{arm}", "even": "random"}, experiment="</title><b>&amp;")
+    (tmp_path / "report.html").write_text(render_report(result), "utf-8")
+    with sync_playwright() as playwright:
+        page, noticed = playwright.chromium.launch(executable_path=program("chromium")).new_page(), []
+        for event in ("request", "console", "pageerror", "dialog"):
+            page.on(event, lambda each: noticed.append(each))
+        page.set_viewport_size({"width": 390, "height": 800})
+        page.goto((tmp_path / "report.html").as_uri())
+        assert [each.url for each in noticed] == [page.url]
+        assert page.title().endswith("</title><b>&amp;")
+        assert page.locator("script, img, b").count() == 0
+        assert page.inner_text(".verdict").startswith(f"Better than the logged policy: {name}.")
+        assert arm in page.locator(".legend li").all_inner_texts()
+        assert [page.locator(each).count() for each in ("circle", "polyline", "polygon")] == [8, 3, 5]
+        better, even = (page.locator("circle").nth(at).bounding_box()["x"] for at in (0, 4))
+        assert better > even + 100
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -1,0 +1,16 @@
+"""Short ways to replay a folder in tests."""
+
+from bandit_worker.recordings.folder import open_recording
+from bandit_worker.recordings.joined import RowCollector, wanted_features
+from bandit_worker.recordings.replay import Replay
+
+
+def replay(config, folder, on_invalid=lambda _: None):
+    return Replay(config, open_recording(config, folder), on_invalid).run().status()
+
+
+def joined_rows(config, folder):
+    collector = RowCollector(config, wanted_features(config), in_full=True)
+    return (
+        Replay(config, open_recording(config, folder), lambda _: None, collector).run().joined().impressions
+    )

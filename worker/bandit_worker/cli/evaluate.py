@@ -1,0 +1,87 @@
+"""The `evaluate` command."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from bandit_worker.cli.text import make_console, make_table, printable
+from bandit_worker.cli.watching import Watcher, check_writable
+from bandit_worker.config import Config
+from bandit_worker.errors import BanditError
+from bandit_worker.evaluation import summary
+from bandit_worker.evaluation.api import evaluate
+from bandit_worker.evaluation.report import render_report
+from bandit_worker.evaluation.results import Evaluation
+
+
+def run_evaluate(
+    *,
+    config: Path,
+    recording: Path,
+    policies: list[str],
+    json: bool,
+    report: Path | None,
+    truth: list[str],
+    on_policy: list[str],
+    **options: Any,
+) -> None:
+    check_writable(report)
+    truths = _by_candidate("--truth", truth, policies, float) | _by_candidate(
+        "--on-policy", on_policy, policies, Path
+    )
+    with Watcher() as watcher:
+        result = evaluate(
+            recording,
+            policies,
+            config=Config.load(config),
+            truth=truths,
+            on_invalid=watcher.rejections.add,
+            on_progress=watcher.progress,
+            **{name: value for name, value in options.items() if value is not None},
+        )
+    if report:
+        report.write_text(render_report(result), "utf-8", errors="replace")
+    if json:
+        print(result.model_dump_json(ensure_ascii=True))
+    else:
+        _print(make_console(), result)
+
+
+def _by_candidate(
+    flag: str, texts: list[str], policies: list[str], parse: Callable[[str], Any]
+) -> dict[str, Any]:
+    values = {}
+    for text in texts:
+        name, _, value = text.rpartition("=")
+        if not name and len(policies) != 1:
+            raise BanditError(f"Say which candidate {flag} is for, as in {flag} NAME={value}.")
+        try:
+            values[name or policies[0]] = parse(value)
+        except ValueError:
+            raise BanditError(f"{flag} {text} needs a number.") from None
+    return values
+
+
+def _print(console: Console, result: Evaluation) -> None:
+    def say(lines: Iterable[str], prefix: str = "", style: str | None = None) -> None:
+        for line in lines:
+            console.print(prefix + printable(line), style=style, soft_wrap=True)
+
+    def show(rows: list[list[str]]) -> None:
+        table = make_table(*rows[0])
+        for row in rows[1:]:
+            table.add_row(*map(printable, row))
+        console.print(table)
+
+    say(summary.opening(result))
+    for candidate in result.candidates:
+        say(["", candidate.name], style="bold")
+        show(summary.estimates(candidate))
+        say(candidate.warnings, "warning: ", "yellow")
+    console.print()
+    show(summary.overview(result))
+    console.print()
+    say(result.warnings, "warning: ", "yellow")
+    say([result.verdict], style="bold")

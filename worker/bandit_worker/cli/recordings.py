@@ -1,0 +1,72 @@
+"""The commands `record`, `play`, `replay` and `import`."""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+from bandit_worker.cli.text import print_status, printable
+from bandit_worker.cli.watching import Watcher, check_writable
+from bandit_worker.config import Config
+from bandit_worker.recordings.deploy import check_deployable
+from bandit_worker.recordings.deploy import deploy as store_for_group
+from bandit_worker.recordings.dsjson import import_dsjson
+from bandit_worker.recordings.folder import open_recording
+from bandit_worker.recordings.joined import RowCollector, wanted_features
+from bandit_worker.recordings.obd import import_obd
+from bandit_worker.recordings.play import play
+from bandit_worker.recordings.record import Bounds, record
+from bandit_worker.recordings.replay import Replay
+from bandit_worker.recordings.topics import open_topics
+
+
+def run_record(
+    config: Path, recording: Path, since: str | None, until: str | None, offsets: list[str]
+) -> None:
+    with Watcher() as watcher:
+        about = record(Config.load(config).kafka, recording, Bounds(since, until, offsets), watcher.progress)
+    spans = [
+        f"{sum(end - start for start, end in each.offsets):,} of {each.name}"
+        for each in about.topics.values()
+    ]
+    print(f"{recording} holds these offsets: {', '.join(spans)}.")
+
+
+def run_play(config: Path, recording: Path, append: bool, speed: float | None) -> None:
+    with Watcher() as watcher:
+        written = play(
+            Config.load(config), recording, append, speed, watcher.rejections.add, watcher.progress
+        )
+    print(f"Wrote {' and '.join(f'{count:,} records to {topic}' for topic, count in written.items())}.")
+
+
+def run_replay(config: Path, recording: Path | None, json: bool, rows: Path | None, deploy: bool) -> None:
+    settings = Config.load(config)
+    check_writable(rows)
+    collector = RowCollector(settings, wanted_features(settings), in_full=True) if rows else None
+    with Watcher() as watcher:
+        opening = (
+            nullcontext(open_recording(settings, recording, watcher.progress))
+            if recording
+            else open_topics(settings.kafka)
+        )
+        with opening as source:
+            if deploy:
+                check_deployable(settings.kafka, source.about)
+            replay = Replay(settings, source, watcher.rejections.add, collector).run(watcher.progress)
+    if rows:
+        replay.joined().impressions.write_parquet(rows, metadata={"bandit_worker_joined_rows": "1"})
+    print_status(replay.status(), json)
+    if deploy:
+        origin = "where the replay ended" if store_for_group(replay) else "the start of the topics"
+        print(f"Group {settings.kafka.group} is ready. `run` will go on from {origin}.", file=sys.stderr)
+
+
+def run_import(log_format: str, file: Path, recording: Path) -> None:
+    with Watcher() as watcher:
+        imported = {"obd": import_obd, "dsjson": import_dsjson}[log_format](file, recording, watcher.progress)
+    print(
+        f"Wrote {imported.impressions:,} impressions, {imported.clicks:,} clicks "
+        f"and bandit.toml to {recording}."
+    )
+    for note in imported.notes:
+        print(printable(note), file=sys.stderr)

@@ -1,0 +1,52 @@
+"""What is known of the arms themselves, for the reward model."""
+
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from bandit_worker.errors import BanditError
+from bandit_worker.evaluation.features import as_text
+from bandit_worker.recordings.delimited import MISSING, as_number, plain_name, read_cells
+from bandit_worker.recordings.files import find_file, kind_of
+
+_STEM = "item_context"
+_KEYS = ("arm", "item_id")
+
+
+def read_arm_features(folder: Path) -> pl.DataFrame | None:
+    if not folder.is_dir() or (path := find_file(folder, _STEM)) is None:
+        return None
+    if kind_of(path) != "csv":
+        raise BanditError(f"{path} must be CSV. Save it as {_STEM}.csv.")
+    chunks = list(read_cells(path, *([key] for key in _KEYS)))
+    for cells in chunks:
+        for line in cells.lines[cells.is_ragged][:1]:
+            raise BanditError(f"{path}, line {line}: there are more cells than the header has.")
+    if not chunks:
+        return None
+    frame = pl.concat(cells.frame for cells in chunks).rename(plain_name)
+    lines = np.concatenate([cells.lines for cells in chunks])
+    for name in [name for name in frame.columns if name not in _KEYS]:
+        texts = pl.select(pl.when(~frame[name].str.contains(MISSING)).then(frame[name])).to_series()
+        numbers = pl.select(as_number(pl.lit(texts))).to_series().alias(name)
+        if 2 * numbers.count() >= texts.count():
+            for at in (numbers.is_null() & texts.is_not_null()).arg_true().head(1):
+                raise BanditError(
+                    f"{path}, line {lines[at]}: {name} is {texts[at]!r}, among numbers. Write it as a plain "
+                    "number; or, if they are categories, put a letter before each."
+                )
+            frame = frame.with_columns(numbers)
+    return frame
+
+
+def for_arms(table: pl.DataFrame, arms: list[str]) -> pl.DataFrame:
+    """One row for each arm, which is empty if the table lacks it."""
+    if (key := next((name for name in _KEYS if name in table.columns), None)) is None:
+        raise BanditError("The arms' features need a column called arm or item_id.")
+    table = table.with_columns(as_text(table[key]))
+    for arm in table.filter(table[key].is_duplicated())[key].head(1):
+        raise BanditError(f"The arms' features list {arm!r} twice. Keep one row for each arm.")
+    if not table[key].is_in(arms).any():
+        raise BanditError(f"The arms' features name none of the log's arms, such as {arms[0]!r}.")
+    return pl.DataFrame({key: arms}).join(table, on=key, how="left", maintain_order="left").drop(key)

@@ -1,0 +1,71 @@
+"""What `evaluate` returns. Every value is a reward for one impression."""
+
+from typing import Literal
+
+from bandit_worker.messages.status import EventCounts
+from bandit_worker.messages.versioned import Model, Versioned
+
+Verdict = Literal["better", "worse", "cannot tell"]
+
+
+class Estimate(Model):
+    value: float | None
+    """None if no row supports one."""
+    interval: tuple[float, float] | None = None
+    """A 95% confidence interval, where one is valid."""
+    method: Literal["bootstrap", "gamma"] | None = None
+    relative_error: float | None = None
+    """Against the true value, if one was given."""
+
+
+class Course(Model):
+    """Over the stretches of `Evaluation.times`. None before a frozen candidate's first row."""
+
+    shares: dict[str, list[float | None]]
+    """The share of traffic of the most shown arms."""
+    regret: list[float | None]
+    """Lost so far against the arms that the reward model thinks best."""
+
+
+class CandidateResult(Model):
+    name: str
+    rows: int
+    """That it was judged on."""
+    estimates: dict[str, Estimate]
+    difference: Estimate
+    """SNIPW less the logged value on the same rows. The verdict follows from its interval."""
+    verdict: Verdict
+    effective_sample_size: float
+    largest_weight: float
+    mean_weight: float
+    """Near 1 if the log covers the candidate and its propensities are right."""
+    untried_arms: list[str]
+    learned_from: int
+    truth: float | None
+    warnings: list[str]
+    course: Course
+
+
+class ModelFit(Model):
+    """How well the reward model predicts rows that it did not see. Lower is better."""
+
+    metric: Literal["log loss", "squared error"]
+    loss: float
+    constant_loss: float
+
+
+class Evaluation(Versioned):
+    experiment: str
+    rows: int
+    clicks: int
+    """Rows with a reward."""
+    logged: Estimate
+    candidates: list[CandidateResult]
+    verdict: str
+    warnings: list[str]
+    reward_model: ModelFit
+    times: list[str]
+    """Where each stretch of the log ends: a time, or a row number if it has none."""
+    logged_course: Course
+    events: EventCounts | None = None
+    """What became of a recording's records."""

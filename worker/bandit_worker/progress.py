@@ -1,0 +1,10 @@
+"""How long work tells of its progress."""
+
+from collections.abc import Callable
+
+OnProgress = Callable[[str, float], None]
+"""Takes the name of a task, and the share of it that is done."""
+
+
+def unwatched(_task: str, _share: float) -> None:
+    pass

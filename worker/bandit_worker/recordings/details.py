@@ -1,0 +1,114 @@
+"""Reads the fields of valid impressions that the live worker has no use for."""
+
+from collections.abc import Callable, Mapping
+from itertools import repeat
+from typing import Any
+
+import msgspec
+import numpy as np
+import polars as pl
+
+from bandit_worker.config import Config
+from bandit_worker.config.fields import Path
+from bandit_worker.contextual.values import as_category, as_number
+from bandit_worker.ingest.validate import look_up, parse_object
+from bandit_worker.messages.events import ID_PART_SEPARATOR
+
+SAMPLE_WEIGHT = "sample_weight"
+"""How many impressions one stands for, in a log that was sampled."""
+
+_encode = msgspec.json.Encoder().encode
+
+
+def feature_column(name: str) -> str:
+    return f"context.{name}"
+
+
+def _picker(paths: list[Path]) -> tuple[Any, dict[Path, Path]]:
+    """A type that parses only these paths, and the attributes at which each ends up."""
+    fields: list[Any] = []
+    keys, attributes = {}, dict[Path, Path]()
+    for number, key in enumerate(dict.fromkeys(path[0] for path in paths)):
+        name = f"field_{number}"
+        keys[name] = key
+        if (key,) in paths:
+            fields.append((name, Any, None))
+            attributes[(key,)] = (name,)
+        else:
+            kind, inner = _picker([path[1:] for path in paths if path[0] == key])
+            fields.append((name, kind | None, None))
+            attributes |= {(key, *path): (name, *each) for path, each in inner.items()}
+    return msgspec.defstruct("Picked", fields, rename=keys, frozen=True, gc=False), attributes
+
+
+def _follow(items: list[Any], attributes: Path) -> list[Any]:
+    for name in attributes:
+        items = list(map(getattr, items, repeat(name), repeat(None)))
+    return items
+
+
+def _numbers(items: list[Any]) -> pl.Series:
+    try:
+        numbers = np.fromiter(items, np.float64, len(items))
+    except (TypeError, ValueError, OverflowError):
+        numbers = np.array(list(map(as_number, items)), np.float64)
+    return pl.Series(np.where(np.isfinite(numbers), numbers, np.nan), nan_to_null=True)
+
+
+def _texts(items: list[Any]) -> pl.Series:
+    kinds = set(map(type, items)) - {type(None)}
+    if kinds <= {str}:
+        return pl.Series(items, dtype=pl.String)
+    if kinds in ({int}, {bool}):
+        spelled = {each: as_category(each) for each in set(items)}
+        return pl.Series(list(map(spelled.__getitem__, items)), dtype=pl.String)
+    return pl.Series(list(map(as_category, items)), dtype=pl.String)
+
+
+def _categories(items: list[Any]) -> pl.Series:
+    return _texts(items).cast(pl.Categorical)
+
+
+def _json(items: list[Any]) -> pl.Series:
+    if items.count(None) == len(items):
+        return pl.Series([], dtype=pl.String).clear(len(items))
+    return pl.Series(list(map(_encode, items)), dtype=pl.Binary).cast(pl.String).replace("null", None)
+
+
+class DetailReader:
+    def __init__(self, config: Config, features: Mapping[str, bool], in_full: bool) -> None:
+        """`features` says which are numbers. With `in_full`, also the id and the whole context."""
+        paths = config.fields.paths("impressions")
+        self._columns: dict[str, tuple[tuple[Path, ...], Callable[[list[Any]], pl.Series]]] = {
+            "propensity": (paths["propensity"], _numbers),
+            SAMPLE_WEIGHT: (((SAMPLE_WEIGHT,),), _numbers),
+            "eligible": (paths["eligible"], lambda items: _json(items).cast(pl.Categorical)),
+        }
+        for name, is_number in features.items():
+            places = tuple((*context, name) for context in paths["context"])
+            self._columns[feature_column(name)] = (places, _numbers if is_number else _categories)
+        groups = [[path for places, _ in self._columns.values() for path in places]]
+        if in_full:
+            self._columns |= {
+                "impression_id": (paths["impression_id"], _texts),
+                "context": (paths["context"], _json),
+            }
+            groups.append([*paths["impression_id"], *paths["context"]])
+        self._pickers = [(msgspec.json.Decoder(kind).decode, at) for kind, at in map(_picker, groups)]
+
+    def read(self, values: list[bytes]) -> pl.DataFrame:
+        items: dict[Path, list[Any]] = {}
+        for decode, attributes in self._pickers:
+            try:
+                events = list(map(decode, values))
+                items |= {path: _follow(events, names) for path, names in attributes.items()}
+            except (ValueError, msgspec.DecodeError):  # such as NaN, or a byte order mark
+                events = list(map(parse_object, values))
+                items |= {path: [look_up(event, path) for event in events] for path in attributes}
+        columns = []
+        for name, (places, convert) in self._columns.items():
+            first, *others = [convert(items[path]) for path in places] or [convert([None] * len(values))]
+            for part in others:
+                first = first + ID_PART_SEPARATOR + part
+            columns.append(first.alias(name))
+        return pl.DataFrame(columns)

@@ -1,0 +1,92 @@
+"""Reads JSON Lines, and the envelopes that `kcat -J` writes."""
+
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import compress
+from operator import attrgetter
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from bandit_worker.errors import BanditError
+from bandit_worker.ingest.records import Records
+from bandit_worker.progress import OnProgress, unwatched
+from bandit_worker.recordings.files import opened
+from bandit_worker.units import FOREVER, MILLISECOND, NEVER
+
+_CHUNK_BYTES = 400_000
+_ENVELOPE_WITHIN_LINES = 20
+
+
+class _Envelope(msgspec.Struct, gc=False):
+    topic: str
+    partition: int
+    offset: int
+    payload: str | dict[str, object] | None
+    ts: int = -1
+
+
+_open_envelope = msgspec.json.Decoder(_Envelope).decode
+
+
+def read_lines(path: Path, on_progress: OnProgress = unwatched) -> Iterator[Records]:
+    """The lines that are not blank, with their numbers as offsets."""
+    with opened(path) as (file, share_read):
+        start = file.peek()
+        if start.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) or b"\0" in start[:2]:
+            raise BanditError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        first_line = start.removeprefix(BOM_UTF8).lstrip().split(b"\n", 1)[0].strip()
+        if first_line.startswith(b"[") or first_line == b"{" or b"}\r{" in first_line:
+            raise BanditError(
+                f"{path} does not have one JSON object on each line. Convert it, for example with "
+                "`jq -c '.[]'` if it is an array, or else with `jq -c .`."
+            )
+        file.read(len(BOM_UTF8) if start.startswith(BOM_UTF8) else 0)
+        number = 1
+        while lines := list(map(bytes.strip, file.readlines(_CHUNK_BYTES))):
+            numbers = number + np.arange(len(lines))
+            number += len(lines)
+            if not all(lines):
+                numbers, lines = numbers[list(map(bool, lines))], list(compress(lines, lines))
+            if lines:
+                yield Records.without_kafka(path.name, lines, numbers)
+            on_progress(f"Reading {path.name}", share_read())
+
+
+def read_json_events(path: Path, on_progress: OnProgress) -> Iterator[Records]:
+    is_dump = None
+    for records in read_lines(path, on_progress):
+        if is_dump is None:
+            is_dump = any(map(_envelope_or_none, records.values[:_ENVELOPE_WITHIN_LINES]))
+        yield _unwrap(records) if is_dump else records
+
+
+def _envelope_or_none(line: bytes) -> _Envelope | None:
+    try:
+        return _open_envelope(line)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _payload(line: bytes, envelope: _Envelope | None) -> bytes:
+    if envelope is None:
+        return line  # to be counted as invalid
+    payload = envelope.payload or ""
+    return payload.encode() if isinstance(payload, str) else msgspec.json.encode(payload)
+
+
+def _unwrap(records: Records) -> Records:
+    try:
+        envelopes = list(map(_open_envelope, records.values))
+        values = list(map(str.encode, map(attrgetter("payload"), envelopes)))
+        stamps = list(map(attrgetter("ts"), envelopes))
+    except (TypeError, ValueError, msgspec.DecodeError, RecursionError):
+        found = list(map(_envelope_or_none, records.values))
+        values, stamps = (
+            list(map(_payload, records.values, found)),
+            [each.ts if each else -1 for each in found],
+        )
+    times_ms = np.array(stamps, np.float64).clip(-1, FOREVER // MILLISECOND).astype(np.int64)
+    return replace(records, values=values, times=np.where(times_ms > 0, times_ms * MILLISECOND, NEVER))

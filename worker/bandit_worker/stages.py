@@ -1,0 +1,30 @@
+"""Ingest's outbox, one shard of the join and the learner, in one process."""
+
+from collections.abc import Collection
+
+from bandit_worker.config import Config
+from bandit_worker.formats.shuffle import all_sources
+from bandit_worker.ingest.outbox import Cursor, Outbox
+from bandit_worker.join.shard import Joined, Shard
+from bandit_worker.learn.learner import Learner
+from bandit_worker.units import micros
+
+
+class Stages:
+    def __init__(self, partition_counts: tuple[int, ...]) -> None:
+        self._partition_counts = partition_counts
+        self.outbox = Outbox({source: Cursor() for source in all_sources(partition_counts)})
+        self.shard, self.learner = Shard(0), Learner(shards=1)
+
+    def join_round(self, config: Config, idle: Collection[int]) -> Joined:
+        """Join what is in the outbox. The `idle` sources have nothing more to read for now."""
+        outbox = self.outbox
+        for source in idle:
+            outbox.note_end(source)
+        least_progress = outbox.newest_progress() - micros(config.max_outage)
+        for source in idle:
+            outbox.note_end(source, least_progress)
+        (message,) = outbox.take_round(1, self._partition_counts, config)
+        joined = self.shard.apply(message)
+        assert joined is not None
+        return joined
