@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -128,7 +130,10 @@ def kafka(scratch: Path, options: argparse.Namespace) -> None:
     ):
         site.create_inputs(workload.partitions, workload.partitions)
         topics = {"impressions": site.kafka.impressions_topic, "clicks": site.kafka.clicks_topic}
-        workload.load(broker.address, topics, "lz4")
+        with ProcessPoolExecutor(
+            1, get_context("spawn")
+        ) as pool:  # a child inherits its parent's peak memory
+            workload.clicks = pool.submit(workload.load, broker.address, topics, "lz4").result()
         measure("record", "record", site.file, scratch / "recorded", events=workload.events)
         size = sum(path.stat().st_size for path in (scratch / "recorded").rglob("*.parquet"))
         print(f"the recording: {workload.events:,} events, {size / workload.events:.0f} bytes each")

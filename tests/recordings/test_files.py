@@ -78,6 +78,17 @@ def test_rows_may_come_in_any_order(tmp_path):
     )
 
 
+def test_a_file_that_falls_out_of_order_late_counts_and_reports_each_row_once(tmp_path):
+    rows = [{}, *(shown(n, n) for n in range(1, 80_000)), shown(0, 0), {}]
+    replayed(tmp_path, [], [click(0, 1), click(5, 6, reward=-1)])
+    (tmp_path / "impressions.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    letters = []
+    events = replay(Config.from_table({"experiments": {"x": {}}}), tmp_path, letters.append).events
+    assert outcomes(events.impressions) == {"accepted": 80_000, "invalid": 2}
+    assert outcomes(events.clicks) == {"accepted": 1, "invalid": 1}
+    assert [each.offset for each in letters] == [1, 80_002, 2]
+
+
 def test_of_two_copies_the_first_in_the_file_wins(tmp_path):
     status = replayed(tmp_path, [shown(1, 60, "first"), shown(1, 0, "second")], name="Impressions.NDJSON")
     assert [arm.arm for arm in status.policies[0].arms] == ["first"]

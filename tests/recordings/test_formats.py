@@ -153,7 +153,7 @@ def test_joined_rows_add_up_to_the_oracle(tmp_path):
 
 def test_an_id_that_is_used_again_keeps_each_reward_apart(tmp_path):
     filler = [shown(f"f{n}", n) for n in range(70_000)]
-    events = {"impressions": [shown(1, 0), *filler, shown(1, 70_000)], "clicks": [click(1, 70_001, reward=3)]}
+    events = {"impressions": [shown(1, 70_000), *filler, shown(1, 0)], "clicks": [click(1, 70_001, reward=3)]}
     for stream, each in events.items():
         (tmp_path / f"{stream}.jsonl").write_text("\n".join(map(json.dumps, each)))
     rows = joined_rows(CONFIG, tmp_path)

@@ -1,11 +1,13 @@
 """One function for each command. Its docstring is its help."""
 
+import gc
 import logging
 import os
 import signal
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event, Timer
 from typing import Any
@@ -101,6 +103,15 @@ def status(config: Path, json: bool) -> None:
         print_status(read_status(settings, store), json)
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Libraries leave no garbage, yet the collector would walk their objects again and again."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
 def record(**arguments: Any) -> None:
     """Copy the topics to disk. Run it again to resume, or to add what is new."""
     from bandit_worker.cli.recordings import run_record
@@ -117,14 +128,16 @@ def play(**arguments: Any) -> None:
 
 def replay(**arguments: Any) -> None:
     """Run the worker's logic over a recording, or over the topics. Publishes nothing."""
-    from bandit_worker.cli.recordings import run_replay
+    with _importing():
+        from bandit_worker.cli.recordings import run_replay
 
     run_replay(**arguments)
 
 
 def evaluate(**arguments: Any) -> None:
     """Estimate what other policies would have earned on a recording."""
-    from bandit_worker.cli.evaluate import run_evaluate
+    with _importing():
+        from bandit_worker.cli.evaluate import run_evaluate
 
     run_evaluate(**arguments)
 

@@ -17,6 +17,7 @@ from bandit_worker.recordings.play import play
 from bandit_worker.recordings.record import Bounds, record
 from bandit_worker.recordings.replay import Replay
 from bandit_worker.recordings.topics import open_topics
+from bandit_worker.warm_up import keep_freed_memory
 
 
 def run_record(
@@ -42,6 +43,7 @@ def run_play(config: Path, recording: Path, append: bool, speed: float | None) -
 def run_replay(config: Path, recording: Path | None, json: bool, rows: Path | None, deploy: bool) -> None:
     settings = Config.load(config)
     check_writable(rows)
+    keep_freed_memory()
     collector = RowCollector(settings, wanted_features(settings), in_full=True) if rows else None
     with Watcher() as watcher:
         opening = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,12 +21,13 @@ from bandit_worker.recordings.parts import read_parts
 
 
 class Feed(NamedTuple):
-    """One partition or file. It can be read once."""
+    """One partition or file."""
 
     source: int
     stream: Stream | None
     """None if it holds both."""
-    chunks: Iterator[Records]
+    read: Callable[[], Iterator[Records]]
+    """A file can be read again."""
     offsets: tuple[int, int] = (0, 0)
 
     def decode(self, decoder: Decoder, records: Records, now: int) -> Decoded:
@@ -48,7 +50,10 @@ class Recording:
     def of_partitions(cls, about: About, read: Callable[[str, int], Iterator[Records]]) -> "Recording":
         feeds = [
             Feed(
-                source_of(index, number), None if role == SHARED else STREAMS[index], read(role, number), span
+                source_of(index, number),
+                None if role == SHARED else STREAMS[index],
+                partial(read, role, number),
+                span,
             )
             for index, (role, topic) in enumerate(about.inputs.items())
             for number, span in enumerate(topic.offsets)
@@ -75,14 +80,14 @@ def open_recording(config: Config, folder: Path, on_progress: OnProgress = unwat
 
         return Recording.of_partitions(about, read)
     if config.fields.kind and (shared := find_file(folder, SHARED)):
-        return Recording(about, [Feed(0, None, _read_file(shared, config, None, on_progress))])
+        return Recording(about, [Feed(0, None, partial(_read_file, shared, config, None, on_progress))])
     feeds = []
     for source, stream in enumerate(STREAMS):
         if (path := find_file(folder, stream)) is None:
             raise BanditError(
                 f"{folder} has no {stream}.jsonl, .csv or .parquet. It may be empty, but it must be there."
             )
-        feeds.append(Feed(source, stream, _read_file(path, config, stream, on_progress)))
+        feeds.append(Feed(source, stream, partial(_read_file, path, config, stream, on_progress)))
     return Recording(about, feeds)
 
 

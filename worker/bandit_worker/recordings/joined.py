@@ -35,6 +35,9 @@ def wanted_features(config: Config) -> dict[str, bool]:
 class RowCollector:
     def __init__(self, config: Config, features: Mapping[str, bool], in_full: bool) -> None:
         self._config, self._details = config, DetailReader(config, features, in_full)
+        self.clear()
+
+    def clear(self) -> None:
         self.ledger = Ledger()
         self._frames: list[pl.DataFrame] = []
         self._names: dict[int, tuple[str, str]] = {}

@@ -5,6 +5,7 @@ import numpy as np
 from bandit_worker.columns.kernel import Ints, Table, concatenate
 from bandit_worker.formats.shuffle import INVALID_ROW, HeldLetter
 from bandit_worker.ingest.records import Rows
+from bandit_worker.units import NEVER
 
 _FEW_ARMS = 1000
 
@@ -16,6 +17,22 @@ def play_times(times: Ints, lateness: int) -> Ints:
     """
     newest = np.maximum.accumulate(times)
     return np.where(times >= newest - lateness // 2, newest, times)
+
+
+class OrderCheck:
+    """Whether a file is so nearly in order that `play_times` would move none of its rows."""
+
+    def __init__(self, lateness: int) -> None:
+        self._lateness, self._newest = lateness, NEVER
+
+    def passes(self, rows: Rows) -> bool:
+        shown, clicks = rows.impressions, rows.clicks
+        times = np.concatenate([[self._newest], shown["time"], clicks["time"]])
+        if len(shown) and len(clicks):
+            times[1:] = times[1:][np.argsort(np.append(shown["offset"], clicks["offset"]))]
+        newest = np.maximum.accumulate(times)
+        self._newest = int(newest[-1])
+        return bool((newest - times).max() <= self._lateness // 2)
 
 
 class _Growing:

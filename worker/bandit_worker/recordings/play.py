@@ -100,7 +100,7 @@ def _read(
 ) -> Table:
     """Adds to `keys` and `values`, and returns a line for each."""
     decoder, now, chunks = Decoder(config), time.time_ns() // 1000, []
-    for records in feed.chunks:
+    for records in feed.read():
         rows, letters = feed.decode(decoder, records, now)
         chunk = np.zeros(len(records.values), _LINE)
         # Today's record time would make a line without a timestamp valid, and wildly so.

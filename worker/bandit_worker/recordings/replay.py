@@ -17,7 +17,7 @@ from bandit_worker.messages.status import Status
 from bandit_worker.progress import OnProgress, unwatched
 from bandit_worker.recordings.folder import Feed, Recording
 from bandit_worker.recordings.joined import JoinedRows, RowCollector
-from bandit_worker.recordings.order import Pile
+from bandit_worker.recordings.order import OrderCheck, Pile
 from bandit_worker.recordings.tables import RAGGED_REASON, RAGGED_ROW
 from bandit_worker.stages import Stages
 from bandit_worker.units import NEVER, micros
@@ -39,13 +39,19 @@ class Replay:
         self.config, self.recording = config, recording
         self._on_invalid, self._collector, self._learns = on_invalid, collector, learns
         self._decoder, self._now, self._click_clock = Decoder(config), time.time_ns() // 1000, NEVER
-        counts = tuple(len(topic.offsets) for topic in recording.about.inputs.values())
-        self.stages = Stages(counts or (1,) * len(STREAMS))
-        self.stages.shard.ledger = collector.ledger if collector else None
-        self.stages.learner.apply(configure_record(config, revision=0))
+        self._reported = {feed.source: -1 for feed in recording.feeds}
+        self._start(
+            tuple(len(topic.offsets) for topic in recording.about.inputs.values())
+            or (1,) * len(recording.feeds)
+        )
 
     def run(self, on_progress: OnProgress = unwatched) -> "Replay":
-        (self._merge_partitions if self.recording.is_partitioned else self._sort_files)(on_progress)
+        """Files are streamed as partitions are, until one turns out to need sorting."""
+        if not self._stream(on_progress if self.recording.is_partitioned else unwatched):
+            self._start((1,) * len(STREAMS))
+            self._sort_files(on_progress)
+        for letter in self._join_letters:
+            self._on_invalid(DeadLetter.model_validate_json(letter))
         return self
 
     def status(self) -> Status:
@@ -56,9 +62,18 @@ class Replay:
         assert self._collector
         return self._collector.finish(None if self.recording.about.complete else self._click_clock)
 
+    def _start(self, partition_counts: tuple[int, ...]) -> None:
+        self.stages, self._join_letters = Stages(partition_counts), list[bytes]()
+        self.stages.learner.apply(configure_record(self.config, revision=0))
+        if self._collector:
+            self._collector.clear()
+            self.stages.shard.ledger = self._collector.ledger
+
     def _decode(self, feed: Feed, records: Records) -> Rows:
         rows, letters = feed.decode(self._decoder, records, self._now)
-        for letter in letters:
+        reported = self._reported[feed.source]
+        self._reported[feed.source] = max(reported, int(records.offsets[-1]))
+        for letter in (each for each in letters if each.offset > reported):
             is_ragged = letter.value.data == _RAGGED
             self._on_invalid(letter.model_copy(update={"reason": RAGGED_REASON}) if is_ragged else letter)
         if self._collector:
@@ -74,36 +89,41 @@ class Replay:
             evidence.impressions, evidence.clicks = evidence.impressions[:0], evidence.clicks[:0]
         self.stages.learner.apply(evidence)
         self.stages.learner.apply(Tick(author="", least_version=0))
-        for letter in letters:
-            self._on_invalid(DeadLetter.model_validate_json(letter))
+        self._join_letters += letters
 
-    def _merge_partitions(self, on_progress: OnProgress) -> None:
-        """Always read the partition that is furthest behind, so that the join holds little."""
+    def _stream(self, on_progress: OnProgress) -> bool:
+        """Always read the feed that is furthest behind, so that the join holds little."""
         outbox, feeds = self.stages.outbox, self.recording.feeds
-        unread, idle, waiting = {feed.source: feed for feed in feeds}, [], 0
+        unread, idle, waiting = {feed.source: (feed, feed.read()) for feed in feeds}, [], 0
+        checks = {feed.source: OrderCheck(micros(self.config.allowed_lateness)) for feed in feeds}
         first, last = (sum(feed.offsets[side] for feed in feeds) for side in (0, 1))
         for feed in feeds:
             outbox.add(feed.source, Rows(), feed.offsets[0])
         while unread:
-            feed = unread[min(unread, key=lambda source: outbox.cursors[source].progress.time)]
-            if records := next(feed.chunks, None):
-                outbox.add(feed.source, self._decode(feed, records), int(records.offsets[-1]) + 1)
+            source = min(unread, key=lambda each: outbox.cursors[each].progress.time)
+            feed, chunks = unread[source]
+            if records := next(chunks, None):
+                rows = self._decode(feed, records)
+                if not (self.recording.is_partitioned or checks[source].passes(rows)):
+                    return False
+                outbox.add(source, rows, int(records.offsets[-1]) + 1)
                 waiting += len(records.values)
             else:
-                del unread[feed.source]
-                outbox.add(feed.source, Rows(), feed.offsets[1])
-                outbox.note_end(feed.source)
+                del unread[source]
+                outbox.add(source, Rows(), max(feed.offsets[1], outbox.cursors[source].offset))
+                outbox.note_end(source)
                 # One that was cut short is not idle: the rest of it is only missing.
-                idle += [feed.source] * self.recording.about.ends_together
+                idle += [source] * self.recording.about.ends_together
             if waiting >= _ROUND_ROWS or not unread:
                 self._round(idle)
                 waiting, reached = 0, sum(cursor.offset for cursor in outbox.cursors.values())
                 on_progress("Replaying", (reached - first) / max(last - first, 1))
+        return True
 
     def _sort_files(self, on_progress: OnProgress) -> None:
         pile = Pile()
         for feed in self.recording.feeds:
-            for records in feed.chunks:
+            for records in feed.read():
                 pile.add(self._decode(feed, records))
         order = pile.order(micros(self.config.allowed_lateness))
         if self._collector:
