@@ -16,7 +16,7 @@ from bandit_worker.progress import OnProgress, unwatched
 from bandit_worker.recordings.files import opened
 from bandit_worker.units import FOREVER, MILLISECOND, NEVER
 
-_CHUNK_BYTES = 400_000
+_CHUNK_BYTES = 768 << 10
 _ENVELOPE_WITHIN_LINES = 20
 
 

@@ -8,8 +8,10 @@ import numpy as np
 import polars as pl
 
 from bandit_worker.errors import BanditError
-from bandit_worker.ingest.records import CHUNK_RECORDS, Records
+from bandit_worker.ingest.records import Records
 from bandit_worker.units import NEVER
+
+_CHUNK_RECORDS = 6000
 
 
 def find_parts(folder: Path, partition: int) -> list[tuple[int, int, Path]]:
@@ -74,12 +76,12 @@ def read_parts(folder: Path, topic: str, partition: int, start: int, end: int) -
             frame["timestamp"].to_physical().fill_null(NEVER).to_numpy(),
         )
         sizes = values.bin.size().to_numpy()
-        for at in range(0, len(frame), CHUNK_RECORDS):
-            some = slice(at, at + CHUNK_RECORDS)
+        for at in range(0, len(frame), _CHUNK_RECORDS):
+            some = slice(at, at + _CHUNK_RECORDS)
             yield Records(
-                *(topic, partition, values.slice(at, CHUNK_RECORDS).to_list(), offsets[some], times[some]),
+                *(topic, partition, values.slice(at, _CHUNK_RECORDS).to_list(), offsets[some], times[some]),
                 longest=int(sizes[some].max()),
-                keys=keys.slice(at, CHUNK_RECORDS).to_list,
+                keys=keys.slice(at, _CHUNK_RECORDS).to_list,
             )
     if start < end:
         raise BanditError(
