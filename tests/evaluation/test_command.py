@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
+from threadpoolctl import threadpool_limits
 
 from bandit_worker import BanditError, Config, evaluate
+from bandit_worker.cli import watching
 from bandit_worker.evaluation.arm_features import for_arms, read_arm_features
 from bandit_worker.evaluation.report import render_report
 from bandit_worker.recordings.obd import import_obd
@@ -16,6 +18,7 @@ from tests.support.deployment import cli
 from tests.support.events import click, shown
 from tests.support.recordings import joined_rows, replay
 
+MANUAL = Path(__file__).parents[2] / "docs/evaluate.md"
 CONFIG = Config.from_table({"experiments": {"x": {"policy": "thompson"}}})
 
 
@@ -30,7 +33,7 @@ def test_the_worked_example_of_the_docs(shared, tmp_path):
     import_obd(shared / "data/obd/random/all/all.csv", tmp_path / "zozo")
     assert (tmp_path / "zozo/item_context.csv").exists()
     assert len(Config.load(tmp_path / "zozo/bandit.toml").experiments["obd"].features) == 4
-    page = (Path(__file__).parents[2] / "docs/evaluate.md").read_text().replace("\\\n", "")
+    page = MANUAL.read_text().replace("\\\n", "")
     command = shlex.split(re.search(r"^bandit-worker (evaluate zozo.*)", page, re.MULTILINE)[1])
     done = cli(*command, "--json", "--truth", "random=0.004", cwd=tmp_path)
     result = json.loads(done.stdout)
@@ -40,6 +43,30 @@ def test_the_worked_example_of_the_docs(shared, tmp_path):
     assert result["reward_model"]["loss"] < 1.01 * result["reward_model"]["constant_loss"]
     assert result["verdict"] in page
     assert result["verdict"] in (tmp_path / "zozo.html").read_text()
+
+
+def test_the_python_example_of_the_docs(tmp_path, monkeypatch, capsys):
+    joined_rows(CONFIG, written(tmp_path, 900)).write_parquet(tmp_path / "joined.parquet")
+    (tmp_path / "bandit.toml").write_text("[experiments.x]")
+    monkeypatch.chdir(tmp_path)
+    with threadpool_limits(1):
+        exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
+    assert capsys.readouterr().out.startswith("Better than the logged policy: learning. Worse than")
+
+
+def test_progress_and_invalid_rows_go_to_standard_error(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(watching, "_QUIET_S", 0)
+    with watching.Watcher() as watcher:
+        folder, watched = (
+            written(tmp_path, 900),
+            {"on_progress": watcher.progress, "on_invalid": watcher.rejections.add},
+        )
+        evaluate(folder, ["random"], config=CONFIG, **watched)
+    out, err = capsys.readouterr()
+    assert not out
+    assert re.search(
+        r"Evaluating random.*100%.*1 invalid, such as line 901 of impressions.jsonl", err, re.DOTALL
+    )
 
 
 def test_open_windows_are_left_out_unless_the_recording_is_complete(tmp_path):

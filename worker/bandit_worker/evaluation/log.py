@@ -126,7 +126,7 @@ def usable_rows(frame: pl.DataFrame, experiment: str | None) -> tuple[Ints | Non
     if "experiment" in frame.columns and experiment:
         keep = (frame["experiment"] == experiment).fill_null(True).to_numpy().copy()
     if not keep.any():
-        raise BanditError(f"The log has no valid impression{f' of {experiment!r}' if experiment else ''}.")
+        raise BanditError(f"The log has no valid impression{f' of {experiment!r}' if len(frame) else ''}.")
     if not (is_known := frame["propensity"].is_not_null().to_numpy())[keep].any():
         raise BanditError(_NO_PROPENSITIES)
     if count := np.count_nonzero(keep & ~is_known):
