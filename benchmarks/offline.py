@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -34,6 +35,12 @@ def measure(label: str, *arguments: object, events: int = 0) -> None:
     rate = f", {events / cpu_s:,.0f} events for each CPU second" if events else ""
     wall_s, peak_mib = time.monotonic() - began_s, usage.ru_maxrss / 1024
     print(f"{label}: {cpu_s:.1f} s of CPU, {wall_s:.1f} s in all, {peak_mib:,.0f} MiB{rate}", flush=True)
+
+
+def apart(function: Callable[..., int], *arguments: object, **options: object) -> int:
+    """In another process, since a measured command inherits this one's peak memory."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments, **options).result()
 
 
 def policy_flags(names: tuple[str, ...]) -> list[str]:
@@ -98,14 +105,14 @@ def replay(scratch: Path, options: argparse.Namespace) -> None:
         ("parquet", options.rows // 4),
         ("csv", options.rows // 12),
     ):
-        events = write_log(folder := scratch / suffix, rows, has_context=False, suffix=suffix)
+        events = apart(write_log, folder := scratch / suffix, rows, has_context=False, suffix=suffix)
         measure(
             f"replay of {rows:,} rows as {suffix}", "replay", folder / "bandit.toml", folder, events=events
         )
 
 
 def evaluate(scratch: Path, options: argparse.Namespace) -> None:
-    events = write_log(folder := scratch / "large", options.rows, has_context=True)
+    events = apart(write_log, folder := scratch / "large", options.rows, has_context=True)
     flags = policy_flags(("random", "lin-ucb", "frozen:thompson"))
     measure(
         f"evaluate on {options.rows:,} rows",
@@ -130,16 +137,13 @@ def kafka(scratch: Path, options: argparse.Namespace) -> None:
     ):
         site.create_inputs(workload.partitions, workload.partitions)
         topics = {"impressions": site.kafka.impressions_topic, "clicks": site.kafka.clicks_topic}
-        with ProcessPoolExecutor(
-            1, get_context("spawn")
-        ) as pool:  # a child inherits its parent's peak memory
-            workload.clicks = pool.submit(workload.load, broker.address, topics, "lz4").result()
+        workload.clicks = apart(workload.load, broker.address, topics, "lz4")
         measure("record", "record", site.file, scratch / "recorded", events=workload.events)
         size = sum(path.stat().st_size for path in (scratch / "recorded").rglob("*.parquet"))
         print(f"the recording: {workload.events:,} events, {size / workload.events:.0f} bytes each")
         measure("replay of that", "replay", site.file, scratch / "recorded", events=workload.events)
         measure("replay of the topics", "replay", site.file, events=workload.events)
-        events = write_log(scratch / "played", PLAYED_ROWS, has_context=False)
+        events = apart(write_log, scratch / "played", PLAYED_ROWS, has_context=False)
         measure("play", "play", empty.file, scratch / "played", events=events)
 
 
