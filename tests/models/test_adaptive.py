@@ -76,7 +76,8 @@ def test_the_winner_of_both_days_leads_though_the_pooled_rates_say_otherwise(pol
     engine.process(*batch({"A": (20, 1000), "B": (570, 19_000)}, at=86_400, span=86_400))
     pass_time(engine, 2 * 86_400 + 7200)
     assert engine.policy("x").verdict.leader == leader
-    assert min(by_arm(engine)[leader], by_arm(engine, "p_best")[leader]) > 0.85
+    assert by_arm(engine)[leader] > 0.85
+    assert by_arm(engine, "p_best")[leader] > 0.75  # it includes the doubt about the common level
 
 
 def test_an_arm_that_was_shown_mostly_during_a_sale_gains_nothing_by_it():

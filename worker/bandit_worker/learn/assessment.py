@@ -167,7 +167,7 @@ class Assessment:
 
     def _verdict(self) -> Verdict:
         contest = self._contest
-        _, leader, loss = contest.race
+        _, leader, loss = contest.close_race
         is_small = loss <= self._settings.tolerated_loss * abs(contest.posterior.mean()[leader])
         has_evidence = len(contest.arms) > 1 and contest.observations.clicks >= _CLICKS_FOR_VERDICT
         return Verdict(

@@ -66,5 +66,5 @@ class Fit:
     past_means: Floats
     """[epoch, arm], or [1, arm] if the model holds them constant."""
     contrasts: Posterior | None = None
-    """The posterior without the doubt that all arms share, if there is any. Arms are compared by this."""
+    """The posterior without the doubt that all arms share, if there is any. The verdict uses it."""
     prospects: Prospects | None = None

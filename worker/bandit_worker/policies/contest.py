@@ -20,12 +20,17 @@ class Contest:
 
     @cached_property
     def posterior(self) -> Posterior:
-        """For comparing the contenders."""
-        return (self.fit.contrasts or self.fit.posterior).take(self.arms)
+        return self.fit.posterior.take(self.arms)
 
     @cached_property
     def race(self) -> Race:
+        """Among the published posteriors, so that anyone can check `p_best` against them."""
         return race(self.posterior)
+
+    @property
+    def close_race(self) -> Race:
+        """Without the doubt that moves all arms together, which no choice among them can lose."""
+        return self.race if self.fit.contrasts is None else race(self.fit.contrasts.take(self.arms))
 
 
 def split_among_highest(scores: Floats) -> Floats:
