@@ -9,12 +9,15 @@ from bandit_worker.join.shard import Joined, Shard
 from bandit_worker.learn.learner import Learner
 from bandit_worker.units import micros
 
+# Here one shard does the work of many, so it gets more room between sweeps.
+_SPARE_ENTRIES = 1 << 22
+
 
 class Stages:
     def __init__(self, partition_counts: tuple[int, ...]) -> None:
         self._partition_counts = partition_counts
         self.outbox = Outbox({source: Cursor() for source in all_sources(partition_counts)})
-        self.shard, self.learner = Shard(0), Learner(shards=1)
+        self.shard, self.learner = Shard(0, spare_entries=_SPARE_ENTRIES), Learner(shards=1)
 
     def join_round(self, config: Config, idle: Collection[int]) -> Joined:
         """Join what is in the outbox. The `idle` sources have nothing more to read for now."""

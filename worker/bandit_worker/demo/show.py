@@ -67,7 +67,7 @@ def _conclude(console: Console, moments: list[Moment], plot: Path) -> None:
 
 def _visit(backend: Backend, seconds: int) -> Iterator[Moment]:
     """One moment a second, without end. Traffic grows for the first `seconds`."""
-    visitors, policy = Visitors(np.random.default_rng()), backend.exchange([], [])
+    visitors, policy = Visitors(np.random.default_rng(0)), backend.exchange([], [])
     started_s = time.monotonic()
     for second in count(1):
         before = np.array(list(visitors.shown.values()))

@@ -25,12 +25,14 @@ ENTRY = np.dtype(
 REWARD_BITS, HOLDOUT, CLICKED, NOTE = 3, 4, 8, 16
 
 Slots = NDArray[np.uint32]
-LOOK_AHEAD = 8
-_DOUBLE_BELOW = 1 << 18
+LOOK_AHEAD = 24
+SHARD_SPARE_ENTRIES = 1 << 18
 
 
 class Memory:
-    def __init__(self) -> None:
+    def __init__(self, spare_entries: int) -> None:
+        """It doubles until it has `spare_entries` to spare, and then grows by a fifth."""
+        self._spare_entries = spare_entries
         self.entries: Table = np.empty(0, ENTRY)
         self.slots: Slots = np.zeros(1, np.uint32)
         self.contexts: Floats = np.empty((0, 0))
@@ -42,7 +44,7 @@ class Memory:
         if self.used + more > len(self.entries):
             self.used = _drop_expired(self.entries[: self.used], self.contexts, watermark_s)
             needed = self.used + more
-            self._resize(needed + max(min(needed, _DOUBLE_BELOW), needed // 5))
+            self._resize(needed + max(min(needed, self._spare_entries), needed // 5))
 
     def count_live(self, watermark_s: int) -> int:
         return int(np.count_nonzero(self.entries["expiry_s"][: self.used] >= watermark_s))

@@ -28,7 +28,7 @@ from bandit_worker.join.attribution import (
     watermark_seconds,
 )
 from bandit_worker.join.ledger import Ledger
-from bandit_worker.join.memory import ENTRY, NOTE, Memory
+from bandit_worker.join.memory import ENTRY, NOTE, SHARD_SPARE_ENTRIES, Memory
 from bandit_worker.join.restart import RestartPoint
 from bandit_worker.join.sources import Sources
 from bandit_worker.join.waiting import WaitingRoom
@@ -56,14 +56,16 @@ class Joined(NamedTuple):
 class Shard:
     """Feed it the partition's messages in order, from `offset`."""
 
-    def __init__(self, number: int, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(
+        self, number: int, checkpoint: Checkpoint | None = None, spare_entries: int = SHARD_SPARE_ENTRIES
+    ) -> None:
         self.number = number
         self._restored = checkpoint or _BEGINNING
         start = self._restored.start
         self.offset, self._watermark = start.offset, start.watermark
         self._sources = Sources(start.sources)
         self._restart = RestartPoint(start, self._restored.settled, self._restored.strays)
-        self._memory, self._waiting = Memory(), WaitingRoom()
+        self._memory, self._waiting = Memory(spare_entries), WaitingRoom()
         self._held_letters: dict[tuple[int, int], HeldLetter] = {}
         self.ledger: Ledger | None = None
         self._restore_strays_if_due()

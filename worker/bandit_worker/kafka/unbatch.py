@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
-import msgspec
 import numpy as np
 
 from bandit_worker.columns.kernel import Bytes, Table, as_bytes, inlined, kernel, table_type
-from bandit_worker.columns.memory import copy_bytes
+from bandit_worker.columns.slices import slices
 from bandit_worker.ingest.records import CHUNK_BYTES, CHUNK_RECORDS, Records
 from bandit_worker.kafka.batches import CODEC_BITS, LOG_APPEND_TIME
 from bandit_worker.kafka.codecs import decompress
@@ -17,8 +16,6 @@ from bandit_worker.units import FOREVER, MILLISECOND, NEVER
 _SPAN = table_type("offset", "time", "key_at", "key_size", "value_at", "value_size")
 _SMALLEST_RECORD = 7
 _DAMAGED = -1
-_FRAME_HEADER = 5
-_as_list = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 def unbatch(partition: Partition, data: Bytes, batches: Table, first_offset: int) -> Iterator[Records]:
@@ -30,14 +27,13 @@ def unbatch(partition: Partition, data: Bytes, batches: Table, first_offset: int
         count = _locate(plain, some, first_offset, spans)
         if count == _DAMAGED:
             raise ValueError("its records do not fit it")
-        ends, start = np.cumsum(spans["value_size"][:count] + _FRAME_HEADER), 0
+        ends, start = np.cumsum(spans["value_size"][:count]), 0
         while start < count:
             before = ends[start - 1] if start else 0
             end = min(max(int(ends.searchsorted(before + CHUNK_BYTES)), start + 1), start + CHUNK_RECORDS)
-            chunk, framed = spans[start:end], np.empty(_FRAME_HEADER + ends[end - 1] - before, np.uint8)
-            _frame(plain, chunk, framed)
+            chunk = spans[start:end]
             longest, key_at = int(chunk["value_size"].max()), partial(_key, plain, chunk)
-            values, keys = _as_list(framed.data), partial(_keys, plain, chunk)
+            values, keys = slices(plain, chunk["value_at"], chunk["value_size"]), partial(_keys, plain, chunk)
             yield Records(*partition, values, chunk["offset"], chunk["time"], longest, key_at, keys)
             start = end
 
@@ -48,11 +44,8 @@ def _key(data: Bytes, spans: Table, index: int) -> bytes | None:
 
 
 def _keys(data: Bytes, spans: Table) -> list[bytes]:
-    keys = spans.copy()
-    keys["value_at"], keys["value_size"] = spans["key_at"], spans["key_size"].clip(0)
-    framed = np.empty(_FRAME_HEADER * (len(keys) + 1) + keys["value_size"].sum(), np.uint8)
-    _frame(data, keys, framed)
-    return _as_list(framed.data)
+    """A null key is empty."""
+    return slices(data, spans["key_at"], spans["key_size"].clip(0))
 
 
 def _decompressed(data: Bytes, batches: Table) -> Iterator[tuple[Bytes, Table]]:
@@ -122,21 +115,3 @@ def _locate(data: Bytes, batches: Table, first_offset: int, spans: Table) -> int
         if at != batch["end"]:
             return _DAMAGED
     return count
-
-
-@inlined
-def _write_header(framed: Bytes, at: int, marker: int, size: int) -> int:
-    framed[at] = marker
-    for byte in range(4):
-        framed[at + 4 - byte] = (size >> (8 * byte)) & 0xFF
-    return at + _FRAME_HEADER
-
-
-@kernel
-def _frame(data: Bytes, spans: Table, framed: Bytes) -> None:
-    """The values as a MessagePack array, which msgspec turns into a list of bytes faster than slicing can."""
-    at = _write_header(framed, 0, 0xDD, len(spans))
-    for span in spans:
-        at = _write_header(framed, at, 0xC6, span["value_size"])
-        copy_bytes(framed, at, data, span["value_at"], span["value_size"])
-        at += span["value_size"]

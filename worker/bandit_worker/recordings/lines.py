@@ -3,20 +3,21 @@
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import compress
 from operator import attrgetter
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from bandit_worker.columns.kernel import as_bytes
+from bandit_worker.columns.slices import line_spans, slices
 from bandit_worker.errors import BanditError
 from bandit_worker.ingest.records import Records
 from bandit_worker.progress import OnProgress, unwatched
 from bandit_worker.recordings.files import opened
 from bandit_worker.units import FOREVER, MILLISECOND, NEVER
 
-_CHUNK_BYTES = 768 << 10
+_CHUNK_BYTES = 384 << 10
 _ENVELOPE_WITHIN_LINES = 20
 
 
@@ -45,13 +46,12 @@ def read_lines(path: Path, on_progress: OnProgress = unwatched) -> Iterator[Reco
             )
         file.read(len(BOM_UTF8) if start.startswith(BOM_UTF8) else 0)
         number = 1
-        while lines := list(map(bytes.strip, file.readlines(_CHUNK_BYTES))):
-            numbers = number + np.arange(len(lines))
-            number += len(lines)
-            if not all(lines):
-                numbers, lines = numbers[list(map(bool, lines))], list(compress(lines, lines))
-            if lines:
-                yield Records.without_kafka(path.name, lines, numbers)
+        while text := file.read(_CHUNK_BYTES) + file.readline():
+            starts, sizes = line_spans(text)
+            if len(kept := np.flatnonzero(sizes)):
+                lines, no_times = slices(as_bytes(text), starts[kept], sizes[kept]), np.full(len(kept), NEVER)
+                yield Records(path.name, 0, lines, number + kept, no_times, int(sizes.max()))
+            number += len(sizes)
             on_progress(f"Reading {path.name}", share_read())
 
 
