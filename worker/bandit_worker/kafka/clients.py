@@ -32,6 +32,7 @@ def connect(client_type: Any, kafka: KafkaConfig, **options: Any) -> Any:
     library_log, causes = logging.getLogger("kafka"), _Causes()
     if library_log.getEffectiveLevel() < logging.INFO:
         library_log.setLevel(logging.INFO)  # at DEBUG it prints credentials
+    private.mend_socket_reads()
     library_log.addHandler(causes)
     try:
         client = client_type(

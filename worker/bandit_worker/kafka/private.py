@@ -97,12 +97,15 @@ class _Frame(KafkaBytes):  # type: ignore[misc]
         return super().read(size)
 
 
-def speed_up() -> None:
-    """These affect the whole process, so they are for the worker and not for a library user.
-
-    The library reads sockets 4 KiB at a time, copies each response twice before decoding it, and gzips
-    at the slowest level.
-    """
+def mend_socket_reads() -> None:
+    """The library reads 4 KiB at a time, and drops what came just before a hang-up, such as its reason."""
     KafkaTCPTransport._sock_recv = KafkaSSLTransport._sock_recv = _receive
+
+
+def speed_up() -> None:
+    """The library copies each response twice before decoding it, and gzips at the slowest level.
+
+    This affects the whole process, so it is for the worker and not for a library user.
+    """
     kafka.protocol.parser.KafkaBytes = _Frame
     kafka.record.default_records.gzip_encode = partial(kafka.codec.gzip_encode, compresslevel=2)
