@@ -7,6 +7,7 @@ from hypothesis.extra.numpy import arrays
 from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, combine, split
 from bandit_worker.columns.hashing import hash_bytes
 from bandit_worker.columns.kernel import as_bytes, table_type
+from bandit_worker.columns.numbering import Numbering
 from bandit_worker.columns.packing import pack, unpack
 
 
@@ -36,3 +37,13 @@ def test_combine_and_split_agree_with_plain_python(rows):
     groups = {key: [value for other, value in rows if other == key] for key, _ in rows}
     expected = [(key, sum(values), min(values), max(values), sum(values)) for key, values in groups.items()]
     assert combine(table, np.array([SUM, LEAST, GREATEST, SUM_FLOATS])).tolist() == expected
+
+
+def test_keys_are_numbered_in_order_of_first_appearance():
+    rng, numbering, expected = np.random.default_rng(0), Numbering(), {}
+    for size in (0, 3, 5000, 70, 20_000):
+        keys = rng.integers(-size, size + 1, size) << 40
+        assert numbering.number(keys).tolist() == [
+            expected.setdefault(k, len(expected)) for k in keys.tolist()
+        ]
+    assert numbering.keys.tolist() == list(expected)

@@ -241,3 +241,22 @@ def test_the_compiled_time_parser_agrees_with_pydantic(spellings):
     values = [json.dumps(event(timestamp=each)).encode() for each in spellings]
     expected = [row[2] for value in values if (row := row_by_pydantic(value, "clicks", PLAIN))]
     assert decode(values, "clicks")[0].clicks["time"].tolist() == expected
+
+
+GOOD = json.dumps(event()).encode()
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        [GOOD + b" " + GOOD],
+        [GOOD + b"\n" + GOOD, GOOD[:-1] + b',"a":', b"{}}"],
+        [GOOD + GOOD, GOOD[:-1] + b',"a":[{}', b"{}]}"],
+        [GOOD + GOOD, GOOD[:-1] + b',"a":"}', b'{"}'],
+        [GOOD + GOOD, b" "],
+    ],
+)
+def test_broken_records_never_borrow_from_their_neighbours(bad):
+    rows, letters = decode([GOOD, *bad, b" \n" + GOOD.replace(b",", b",\n") + b"\r\n"])
+    assert [letter.offset for letter in letters] == list(range(1, len(bad) + 1))
+    assert rows.impressions["offset"].tolist() == [0, len(bad) + 1]

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from bandit_worker.columns.slices import Slices
 from bandit_worker.errors import LogError
 from bandit_worker.ingest.records import Records
 from bandit_worker.runtime.log import Fetch, Log, Partition, Record, TopicInfo
@@ -115,7 +116,7 @@ class MemoryClient:
             if taken and partition not in self.paused:
                 self.positions[partition] = end = position + len(taken)
                 values, offsets = [each.value for each in taken], np.arange(position, end)
-                chunk = Records(*partition, values, offsets, np.full(len(taken), -1), max(map(len, values)))
+                chunk = Records(*partition, Slices.of(values), offsets, np.full(len(taken), -1))
                 fetches.append(Fetch(partition, iter([chunk]), end, end == len(records)))
         return fetches
 

@@ -79,7 +79,7 @@ def _sample(store: KafkaStore, inputs: dict[str, TopicInfo]) -> Sample:
                 at = fetch.partition
                 while unread[at] > 0 and (records := next(fetch.chunks, None)):
                     sample.chunks.append((sources[at], records))
-                    unread[at] -= sum(map(len, records.values))
+                    unread[at] -= int(records.values.sizes.sum())
                 if fetch.end >= ends[at] or unread[at] <= 0:
                     del unread[at]
     return sample

@@ -1,4 +1,8 @@
-"""Cuts many values out of one buffer, faster than slicing or `readlines` can."""
+"""Many byte strings that lie in one buffer, and are made into objects only when someone asks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -11,11 +15,37 @@ _NEWLINE, _SPACE, _TAB, _RETURN = b"\n \t\r"
 _as_list = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
-def slices(data: Bytes, starts: Ints, sizes: Ints) -> list[bytes]:
-    """They are written as a MessagePack array, from which msgspec makes the list."""
-    framed = np.empty(int(sizes.sum()) + _HEADER_BYTES * (len(sizes) + 1), np.uint8)
-    _frame(data, np.ascontiguousarray(starts), np.ascontiguousarray(sizes), framed)
-    return _as_list(framed.data)
+@dataclass(frozen=True, eq=False)
+class Slices:
+    data: Bytes
+    starts: Ints
+    sizes: Ints
+    """-1 for a null, which reads as empty."""
+
+    @classmethod
+    def of(cls, items: Sequence[bytes]) -> Self:
+        sizes = np.fromiter(map(len, items), np.int64, len(items))
+        return cls(as_bytes(b"".join(items)), np.cumsum(sizes) - sizes, sizes)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, index: int) -> bytes:
+        start = self.starts[index]
+        return self.data[start : start + max(self.sizes[index], 0)].tobytes()
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.tolist())
+
+    def take(self, which: Ints | slice) -> "Slices":
+        return Slices(self.data, self.starts[which], self.sizes[which])
+
+    def tolist(self) -> list[bytes]:
+        """They are written as a MessagePack array, from which msgspec makes the list."""
+        sizes = np.maximum(self.sizes, 0)
+        framed = np.empty(int(sizes.sum()) + _HEADER_BYTES * (len(sizes) + 1), np.uint8)
+        _frame(self.data, self.starts, sizes, framed)
+        return _as_list(framed.data)
 
 
 def line_spans(text: bytes) -> tuple[Ints, Ints]:
@@ -31,16 +61,23 @@ def line_spans(text: bytes) -> tuple[Ints, Ints]:
 
 @inlined
 def _is_space(byte: int) -> bool:
-    return byte == _SPACE or _TAB <= byte <= _RETURN
+    return byte <= _SPACE and byte in (_SPACE, _TAB, _NEWLINE, _RETURN)
+
+
+@inlined
+def trimmed(data: Bytes, start: int, end: int) -> tuple[int, int]:
+    """The span without what JSON counts as white space around it."""
+    while start < end and _is_space(data[end - 1]):
+        end -= 1
+    while start < end and _is_space(data[start]):
+        start += 1
+    return start, end
 
 
 @kernel
 def _trim(data: Bytes, starts: Ints, ends: Ints) -> None:
     for line in range(len(starts)):
-        while starts[line] < ends[line] and _is_space(data[ends[line] - 1]):
-            ends[line] -= 1
-        while starts[line] < ends[line] and _is_space(data[starts[line]]):
-            starts[line] += 1
+        starts[line], ends[line] = trimmed(data, starts[line], ends[line])
 
 
 @inlined

@@ -6,8 +6,9 @@ from functools import cache
 import numpy as np
 from pydantic_core import to_json
 
-from bandit_worker.columns.grouping import LEAST, combine
-from bandit_worker.columns.kernel import Ints, Table, table_type
+from bandit_worker.columns.kernel import Ints
+from bandit_worker.columns.numbering import Numbering
+from bandit_worker.columns.slices import Slices
 from bandit_worker.config import Config
 from bandit_worker.config.fields import FieldsConfig, Path
 from bandit_worker.formats.outcomes import IMPRESSIONS
@@ -18,7 +19,6 @@ from bandit_worker.ingest.features import feature_field, plain_context
 from bandit_worker.ingest.kinds import KindSorter
 from bandit_worker.ingest.layout import Layout
 from bandit_worker.ingest.records import Records, Rows
-from bandit_worker.ingest.screen import within_limits
 from bandit_worker.ingest.tokens import token_text
 from bandit_worker.ingest.validate import InvalidRecordError, validate
 from bandit_worker.limits import MAX_ARMS_IN_ALL
@@ -33,8 +33,6 @@ _REASONS = {
     extract.UNKNOWN_EXPERIMENT: "experiment: not in the config; add an [experiments] table for it",
 }
 _NEGATIVE_REWARD = 'reward: negative, which only an experiment with reward = "gaussian" allows'
-_ARM_AT = table_type("arm", "index")
-_FIRST_INDEX = np.array([LEAST])
 
 Decoded = tuple[Rows, list[DeadLetter]]
 
@@ -97,15 +95,17 @@ class StreamDecoder:
         self._plain = Extractor(
             stream, _layout(stream, FieldsConfig().paths(stream), self._features), experiments
         )
-        self._known_arms: dict[int, tuple[str, str]] = {}
+        self._arms, self._names = Numbering(), dict[int, tuple[str, str]]()
 
     def decode(self, source: int, records: Records, now: int) -> Decoded:
-        fast = self._mapped.extract(within_limits(records), records.times, now)
+        fast = self._mapped.extract(records.values, records.times, now)
         table, verdicts = fast.rows, fast.notes["verdict"]
-        names = self._arm_names(fast)
+        if len(self._names) > MAX_ARMS_IN_ALL:
+            self._arms, self._names = Numbering(), {}
+        self._learn_names(fast)
         rows, letters, kept = Rows(), list[DeadLetter](), np.arange(len(table))
         if verdicts.any():
-            reasons = self._take_slow_path(records, now, fast, names)
+            reasons = self._take_slow_path(records, now, fast)
             for index in np.flatnonzero(verdicts > DEFERRED).tolist():
                 reasons[index] = _REASONS[verdicts[index]]
             # The clock or the config may judge a record differently when it is read again. It must go
@@ -115,7 +115,7 @@ class StreamDecoder:
             table = table.take(kept)
         table["source"], table["offset"] = source, records.offsets[kept]
         if self._stream == "impressions":
-            rows.impressions, rows.names = table, names
+            rows.impressions, rows.names = table, self._names
             rows.contexts = fast.contexts if len(kept) == len(verdicts) else fast.contexts[kept]
         else:
             rows.clicks = table
@@ -124,9 +124,7 @@ class StreamDecoder:
                 rows.held_letters.append(HeldLetter(source, letter.offset, letter.model_dump_json().encode()))
         return rows, letters
 
-    def _take_slow_path(
-        self, records: Records, now: int, fast: Extracted, names: dict[int, tuple[str, str]]
-    ) -> dict[int, str]:
+    def _take_slow_path(self, records: Records, now: int, fast: Extracted) -> dict[int, str]:
         """Fill in the deferred rows that pydantic accepts, and return why it refused the others."""
         reasons, respelled = {}, {}
         for index in np.flatnonzero(fast.notes["verdict"] == DEFERRED).tolist():
@@ -137,32 +135,27 @@ class StreamDecoder:
                 reasons[index] = str(error)
         if respelled:
             indexes = list(respelled)
-            slow = self._plain.extract(list(respelled.values()), records.times[indexes], now)
+            slow = self._plain.extract(Slices.of(list(respelled.values())), records.times[indexes], now)
             fast.rows[indexes], fast.notes[indexes], fast.contexts[indexes] = (
                 slow.rows,
                 slow.notes,
                 slow.contexts,
             )
-            names |= self._arm_names(slow)
+            self._learn_names(slow)
         return reasons
 
-    def _arm_names(self, extracted: Extracted) -> dict[int, tuple[str, str]]:
+    def _learn_names(self, extracted: Extracted) -> None:
         if self._stream != "impressions":
-            return {}
-        valid = np.flatnonzero(extracted.notes["verdict"] == VALID)
-        arms: Table = np.empty(len(valid), _ARM_AT)
-        arms["arm"], arms["index"] = extracted.rows["arm"][valid], valid
-        arms = combine(arms, _FIRST_INDEX)
-        keys, known = arms["arm"].tolist(), self._known_arms
-        if len(known) > MAX_ARMS_IN_ALL:
-            known.clear()
-        if not all(map(known.__contains__, keys)):
+            return
+        valid, known = np.flatnonzero(extracted.notes["verdict"] == VALID), len(self._arms)
+        numbers = self._arms.number(extracted.rows["arm"][valid])
+        if len(self._arms) > known:
+            examples = np.empty(len(self._arms) - known, np.int64)
+            examples[numbers[numbers >= known] - known] = valid[numbers >= known]
             for key, (_, experiment, *token) in zip(
-                keys, extracted.notes[arms["index"]].tolist(), strict=True
+                self._arms.keys[known:].tolist(), extracted.notes[examples].tolist(), strict=True
             ):
-                if key not in known:
-                    known[key] = (self._experiments.names[experiment], token_text(extracted.data, *token))
-        return dict(zip(keys, map(known.__getitem__, keys), strict=True))
+                self._names[key] = (self._experiments.names[experiment], token_text(extracted.data, *token))
 
 
 class Decoder:

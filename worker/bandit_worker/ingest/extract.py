@@ -15,6 +15,7 @@ from bandit_worker.columns.kernel import (
     kernel,
     table_type,
 )
+from bandit_worker.columns.slices import Slices
 from bandit_worker.config import Config
 from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, NO_VERSION, RESTRICTED, REWARD_CODES
 from bandit_worker.ingest.features import FeatureTables, feature_field, read_features
@@ -81,7 +82,7 @@ class Extractor:
         self._tokens = np.zeros(len(layout.gaps) + 1, TOKEN)
         self._scratch = np.empty(SCRATCH_BYTES, np.uint8)
 
-    def extract(self, values: list[bytes], record_times: Ints, now: int) -> Extracted:
+    def extract(self, values: Slices, record_times: Ints, now: int) -> Extracted:
         data = self._layout.flatten(values)
         rows = np.zeros(len(values), IMPRESSION_ROW if self._stream == "impressions" else CLICK_ROW)
         rows["time"] = record_times

@@ -8,7 +8,6 @@ from bandit_worker.config.fields import KindConfig
 from bandit_worker.formats.outcomes import CLICKS, IMPRESSIONS
 from bandit_worker.ingest.layout import Layout
 from bandit_worker.ingest.records import Records
-from bandit_worker.ingest.screen import within_limits
 from bandit_worker.ingest.tokens import SCRATCH_BYTES, TOKEN, hash_name, read_leaves
 from bandit_worker.ingest.validate import InvalidRecordError, look_up, parse_object
 from bandit_worker.messages.events import Impression
@@ -29,7 +28,7 @@ class KindSorter:
         """Each record's kind, and for those that stay UNKNOWN the reason."""
         values = records.values
         hashes, kinds = np.empty(len(values), np.int64), np.full(len(values), UNKNOWN)
-        data = self._layout.flatten(within_limits(records))
+        data = self._layout.flatten(values)
         scratch = np.empty(SCRATCH_BYTES, np.uint8)
         _hash_kinds(data, self._layout.gaps, np.array([0, -1]), np.zeros(1, TOKEN), scratch, hashes)
         for known, kind in zip(self._hashes, self._kinds.values(), strict=True):

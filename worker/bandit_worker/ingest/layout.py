@@ -6,6 +6,7 @@ refuse what pydantic would take, never the reverse. A refused record comes out w
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import reduce
 from typing import Annotated, Any, TypeVar
 
@@ -13,7 +14,9 @@ import msgspec
 import numpy as np
 
 from bandit_worker.columns.kernel import Bytes, as_bytes
+from bandit_worker.columns.slices import Slices
 from bandit_worker.config.fields import Path
+from bandit_worker.ingest.lines import as_lines
 from bandit_worker.messages.events import JsonSchema
 
 _Result = TypeVar("_Result")
@@ -100,7 +103,7 @@ class Layout:
                 wanted.setdefault(path, []).append(schemas[field])
         leaves = {path: _type_for(wanted[path]) for path in sorted(wanted)}
         self._blank = _struct(leaves, None)()
-        self._decode = msgspec.json.Decoder(type(self._blank)).decode
+        self._decoder = msgspec.json.Decoder(type(self._blank))
         self._encode = msgspec.msgpack.Encoder().encode
 
         # Null and true take one byte each, so two blanks differ just where the leaves are.
@@ -110,11 +113,17 @@ class Layout:
         self.leaves = {field: [list(leaves).index(path) for path in parts] for field, parts in paths.items()}
         """The leaves of each field: none, one, or the parts of a composite id."""
 
-    def flatten(self, values: list[bytes]) -> Bytes:
+    def flatten(self, values: Slices) -> Bytes:
         """The records one after another."""
-        events = _map_or(self._decode, values, self._blank)
+        events = self._parse(as_lines(values))
         try:
             array_header_size = 1 if len(events) < 16 else 3 if len(events) < 1 << 16 else 5
             return as_bytes(self._encode(events))[array_header_size:]
         except OverflowError:  # an integer wider than 64 bits
             return as_bytes(b"".join(_map_or(self._encode, events, self._encode(self._blank))))
+
+    def _parse(self, lines: Slices) -> list[Any]:
+        with suppress(*_REFUSALS):
+            if len(events := self._decoder.decode_lines(lines.data.data)) == len(lines):
+                return events
+        return _map_or(self._decoder.decode, lines, self._blank)

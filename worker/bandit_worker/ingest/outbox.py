@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from bandit_worker.columns.grouping import split
+from bandit_worker.columns.numbering import Numbering
 from bandit_worker.config import Config
 from bandit_worker.formats.shuffle import PART, ArmNames, Shuffle
 from bandit_worker.ingest.progress import Progress
@@ -34,7 +35,7 @@ class Outbox:
     def __init__(self, cursors: dict[int, Cursor]) -> None:
         self.cursors = cursors
         self._chunks: list[Rows] = []
-        self._names: dict[int, tuple[str, str]] = {}
+        self._arms, self._names = Numbering(), list[tuple[str, str]]()
         self._starts = {source: cursor.offset for source, cursor in cursors.items()}
         self.size_bytes = 0
         """The most that one shard's message, or the evidence from it, can hold."""
@@ -51,8 +52,9 @@ class Outbox:
         cursor.offset, cursor.caught_up = end, False
         cursor.progress = cursor.progress.after(rows)
         self._chunks.append(rows)
-        new_names = list(map(rows.names.__getitem__, rows.names.keys() - self._names.keys()))
-        self._names |= rows.names
+        self._arms.number(rows.impressions["arm"])
+        new_names = list(map(rows.names.__getitem__, self._arms.keys[len(self._names) :].tolist()))
+        self._names += new_names
         # In the evidence, a context comes with its impression and again with its clicks.
         self.size_bytes += 8 * self.context_width * (2 * len(rows.impressions) + len(rows.clicks))
         self.size_bytes += _ROW_BYTES * len(rows) + sum(len(held.letter) for held in rows.held_letters)
@@ -74,12 +76,11 @@ class Outbox:
         parts = np.array(
             [self.cursors[source].part(source, start) for source, start in self._starts.items()], PART
         )
-        names = ArmNames(
-            np.array(list(self._names), np.int64), msgspec.msgpack.encode(list(self._names.values()))
-        )
+        names = ArmNames(self._arms.keys, msgspec.msgpack.encode(self._names))
         no_names = ArmNames(names.keys[:0], msgspec.msgpack.encode([]))
         held = {(each.source, each.offset): each for each in rows.held_letters}
-        self._chunks, self._names, self._starts, self.size_bytes = [], {}, {}, 0
+        self._arms, self._names = Numbering(), []
+        self._chunks, self._starts, self.size_bytes = [], {}, 0
 
         messages = []
         tables = (split(table, "id_high", shards) for table in (rows.impressions, rows.clicks, rows.invalid))

@@ -1,12 +1,13 @@
 """Records before they are decoded, and rows after."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
 from bandit_worker.columns.kernel import Floats, Ints, Table, concatenate, stack
+from bandit_worker.columns.slices import Slices
 from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, INVALID_ROW, HeldLetter
 from bandit_worker.units import NEVER
 
@@ -21,36 +22,34 @@ class Records:
 
     topic: str
     partition: int
-    values: list[bytes]
+    values: Slices
     offsets: Ints
     times: Ints
     """The records' own times, or NEVER."""
-    longest: int
-    """No value has more bytes."""
-    key_at: Callable[[int], bytes | None] = lambda _index: None
-    keys: Callable[[], list[bytes]] | None = None
-    """All the keys at once, where they are known. A null key is empty."""
+    keys: Slices | None = None
 
     @classmethod
-    def without_kafka(cls, origin: str, values: list[bytes], offsets: Ints) -> Self:
-        return cls(origin, 0, values, offsets, np.full(len(values), NEVER), max(map(len, values), default=0))
+    def without_kafka(cls, origin: str, values: Slices | list[bytes], offsets: Ints) -> Self:
+        slices = values if isinstance(values, Slices) else Slices.of(values)
+        return cls(origin, 0, slices, offsets, np.full(len(values), NEVER))
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def key_at(self, index: int) -> bytes | None:
+        return None if self.keys is None or self.keys.sizes[index] < 0 else self.keys[index]
 
     def chunks(self) -> Iterator["Records"]:
-        for start in range(0, len(self.values), CHUNK_RECORDS):
-            yield self.take(np.arange(start, min(start + CHUNK_RECORDS, len(self.values))))
+        ends, start = np.cumsum(self.values.sizes), 0
+        while start < len(self):
+            full = int(ends.searchsorted(CHUNK_BYTES + (ends[start - 1] if start else 0)))
+            end = min(max(full, start + 1), start + CHUNK_RECORDS)
+            yield self.take(slice(start, end))
+            start = end
 
-    def take(self, indexes: Ints) -> "Records":
-        values = list(map(self.values.__getitem__, indexes.tolist()))
-        offsets, times = self.offsets[indexes], self.times[indexes]
-        return Records(
-            self.topic,
-            self.partition,
-            values,
-            offsets,
-            times,
-            self.longest,
-            lambda at: self.key_at(indexes[at]),
-        )
+    def take(self, which: Ints | slice) -> "Records":
+        values, keys = self.values.take(which), self.keys.take(which) if self.keys else None
+        return Records(self.topic, self.partition, values, self.offsets[which], self.times[which], keys)
 
 
 @dataclass
@@ -61,7 +60,7 @@ class Rows:
     clicks: Table = field(default_factory=lambda: np.empty(0, CLICK_ROW))
     invalid: Table = field(default_factory=lambda: np.empty(0, INVALID_ROW))
     names: dict[int, tuple[str, str]] = field(default_factory=dict)
-    """The experiment and arm behind each arm key."""
+    """The experiment and arm behind each arm key, and maybe others. A decoder's chunks share it."""
     held_letters: list[HeldLetter] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -75,7 +74,7 @@ class Rows:
             concatenate([chunk.clicks for chunk in chunks], CLICK_ROW),
             concatenate([chunk.invalid for chunk in chunks], INVALID_ROW),
         )
-        for chunk in chunks:
-            merged.names |= chunk.names
-            merged.held_letters += chunk.held_letters
+        for names in {id(chunk.names): chunk.names for chunk in chunks if chunk.names}.values():
+            merged.names = merged.names | names if merged.names else names
+        merged.held_letters = [letter for chunk in chunks for letter in chunk.held_letters]
         return merged

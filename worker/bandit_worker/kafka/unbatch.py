@@ -1,19 +1,18 @@
 """Splits record batches into records, without Python for each record."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bytes, Table, as_bytes, inlined, kernel, table_type
-from bandit_worker.columns.slices import slices
-from bandit_worker.ingest.records import CHUNK_BYTES, CHUNK_RECORDS, Records
+from bandit_worker.columns.kernel import Bytes, Ints, Table, as_bytes, inlined, kernel
+from bandit_worker.columns.slices import Slices
+from bandit_worker.ingest.records import CHUNK_BYTES, Records
 from bandit_worker.kafka.batches import CODEC_BITS, LOG_APPEND_TIME
 from bandit_worker.kafka.codecs import decompress
 from bandit_worker.runtime.log import Partition
 from bandit_worker.units import FOREVER, MILLISECOND, NEVER
 
-_SPAN = table_type("offset", "time", "key_at", "key_size", "value_at", "value_size")
+_OFFSET, _TIME, _KEY_AT, _KEY_SIZE, _VALUE_AT, _VALUE_SIZE = range(6)
 _SMALLEST_RECORD = 7
 _DAMAGED = -1
 
@@ -23,29 +22,13 @@ def unbatch(partition: Partition, data: Bytes, batches: Table, first_offset: int
     for plain, some in _decompressed(data, batches):
         if ((some["count"] < 0) | (some["count"] * _SMALLEST_RECORD > some["end"] - some["start"])).any():
             raise ValueError("its record count is impossible")
-        spans = np.empty(some["count"].sum(), _SPAN)
+        spans = np.empty((6, some["count"].sum()), np.int64)
         count = _locate(plain, some, first_offset, spans)
         if count == _DAMAGED:
             raise ValueError("its records do not fit it")
-        ends, start = np.cumsum(spans["value_size"][:count]), 0
-        while start < count:
-            before = ends[start - 1] if start else 0
-            end = min(max(int(ends.searchsorted(before + CHUNK_BYTES)), start + 1), start + CHUNK_RECORDS)
-            chunk = spans[start:end]
-            longest, key_at = int(chunk["value_size"].max()), partial(_key, plain, chunk)
-            values, keys = slices(plain, chunk["value_at"], chunk["value_size"]), partial(_keys, plain, chunk)
-            yield Records(*partition, values, chunk["offset"], chunk["time"], longest, key_at, keys)
-            start = end
-
-
-def _key(data: Bytes, spans: Table, index: int) -> bytes | None:
-    at, size = spans[index]["key_at"], spans[index]["key_size"]
-    return None if size < 0 else data[at : at + size].tobytes()
-
-
-def _keys(data: Bytes, spans: Table) -> list[bytes]:
-    """A null key is empty."""
-    return slices(data, spans["key_at"], spans["key_size"].clip(0))
+        offsets, times, key_starts, key_sizes, starts, sizes = spans[:, :count]
+        values, keys = Slices(plain, starts, sizes), Slices(plain, key_starts, key_sizes)
+        yield from Records(*partition, values, offsets, times, keys).chunks()
 
 
 def _decompressed(data: Bytes, batches: Table) -> Iterator[tuple[Bytes, Table]]:
@@ -81,7 +64,7 @@ def _varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
 
 
 @kernel
-def _locate(data: Bytes, batches: Table, first_offset: int, spans: Table) -> int:
+def _locate(data: Bytes, batches: Table, first_offset: int, spans: Ints) -> int:
     count = 0
     for batch in batches:
         at = batch["start"]
@@ -98,20 +81,17 @@ def _locate(data: Bytes, batches: Table, first_offset: int, spans: Table) -> int
             value_size, value_at = _varint(data, key_at + max(key_size, 0), end)
             if value_size < -1 or max(value_size, 0) > end - value_at:
                 return _DAMAGED
-            at, span = end, spans[count]
+            at, span = end, spans[:, count]
             time_ms = (
                 batch["max_time_ms"]
                 if batch["attributes"] & LOG_APPEND_TIME
                 else batch["base_time_ms"] + time_delta
             )
-            span["time"] = min(time_ms, FOREVER // MILLISECOND) * MILLISECOND if time_ms >= 0 else NEVER
-            span["offset"], span["key_at"], span["key_size"] = (
-                batch["base_offset"] + offset_delta,
-                key_at,
-                key_size,
-            )
-            span["value_at"], span["value_size"] = value_at, max(value_size, 0)
-            count += span["offset"] >= first_offset
+            span[_TIME] = min(time_ms, FOREVER // MILLISECOND) * MILLISECOND if time_ms >= 0 else NEVER
+            span[_OFFSET] = batch["base_offset"] + offset_delta
+            span[_KEY_AT], span[_KEY_SIZE] = key_at, key_size
+            span[_VALUE_AT], span[_VALUE_SIZE] = value_at, max(value_size, 0)
+            count += span[_OFFSET] >= first_offset
         if at != batch["end"]:
             return _DAMAGED
     return count

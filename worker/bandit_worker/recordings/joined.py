@@ -50,7 +50,7 @@ class RowCollector:
         if self._frames and not len(shown):
             return
         if len(shown) < len(values):
-            values = list(map(values.__getitem__, records.offsets.searchsorted(shown["offset"]).tolist()))
+            values = values.take(records.offsets.searchsorted(shown["offset"]))
         self._names |= rows.names
         columns = {
             "key": impression_keys(shown),
@@ -58,7 +58,7 @@ class RowCollector:
             "arm": shown["arm"].copy(),
             "position": shown["position"].astype(np.int16),
         }
-        self._frames.append(pl.DataFrame(columns).hstack(self._details.read(values)))
+        self._frames.append(pl.DataFrame(columns).hstack(self._details.read(values.tolist())))
 
     def finish(self, clicks_until: int | None) -> JoinedRows:
         """Windows that reach past `clicks_until` are marked as open."""

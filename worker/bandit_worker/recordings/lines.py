@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from bandit_worker.columns.kernel import as_bytes
-from bandit_worker.columns.slices import line_spans, slices
+from bandit_worker.columns.slices import Slices, line_spans
 from bandit_worker.errors import BanditError
 from bandit_worker.ingest.records import Records
 from bandit_worker.progress import OnProgress, unwatched
@@ -49,8 +49,8 @@ def read_lines(path: Path, on_progress: OnProgress = unwatched) -> Iterator[Reco
         while text := file.read(_CHUNK_BYTES) + file.readline():
             starts, sizes = line_spans(text)
             if len(kept := np.flatnonzero(sizes)):
-                lines, no_times = slices(as_bytes(text), starts[kept], sizes[kept]), np.full(len(kept), NEVER)
-                yield Records(path.name, 0, lines, number + kept, no_times, int(sizes.max()))
+                lines = Slices(as_bytes(text), starts[kept], sizes[kept])
+                yield Records.without_kafka(path.name, lines, number + kept)
             number += len(sizes)
             on_progress(f"Reading {path.name}", share_read())
 
@@ -59,7 +59,7 @@ def read_json_events(path: Path, on_progress: OnProgress) -> Iterator[Records]:
     is_dump = None
     for records in read_lines(path, on_progress):
         if is_dump is None:
-            is_dump = any(map(_envelope_or_none, records.values[:_ENVELOPE_WITHIN_LINES]))
+            is_dump = any(map(_envelope_or_none, records.values.take(slice(_ENVELOPE_WITHIN_LINES))))
         yield _unwrap(records) if is_dump else records
 
 
@@ -89,4 +89,6 @@ def _unwrap(records: Records) -> Records:
             [each.ts if each else -1 for each in found],
         )
     times_ms = np.array(stamps, np.float64).clip(-1, FOREVER // MILLISECOND).astype(np.int64)
-    return replace(records, values=values, times=np.where(times_ms > 0, times_ms * MILLISECOND, NEVER))
+    return replace(
+        records, values=Slices.of(values), times=np.where(times_ms > 0, times_ms * MILLISECOND, NEVER)
+    )

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from bandit_worker.columns.slices import Slices
 from bandit_worker.errors import BanditError
 from bandit_worker.ingest.records import Records
 from bandit_worker.units import NEVER
-
-_CHUNK_RECORDS = 6000
 
 
 def find_parts(folder: Path, partition: int) -> list[tuple[int, int, Path]]:
@@ -32,7 +31,7 @@ def _text_and_rest(name: str, items: list[bytes]) -> list[pl.Series]:
 
 
 def as_frame(records: Records) -> pl.DataFrame:
-    keys = records.keys() if records.keys else [b""] * len(records.values)
+    keys = records.keys.tolist() if records.keys else [b""] * len(records.values)
     times = pl.Series("timestamp", np.ascontiguousarray(records.times)).replace(NEVER, None)
     return pl.DataFrame(
         [
@@ -40,7 +39,7 @@ def as_frame(records: Records) -> pl.DataFrame:
             pl.Series("offset", np.ascontiguousarray(records.offsets)),
             times.cast(pl.Datetime("us", "UTC")),
             *_text_and_rest("key", keys),
-            *_text_and_rest("value", records.values),
+            *_text_and_rest("value", records.values.tolist()),
         ]
     )
 
@@ -75,14 +74,9 @@ def read_parts(folder: Path, topic: str, partition: int, start: int, end: int) -
             frame["offset"].to_numpy(),
             frame["timestamp"].to_physical().fill_null(NEVER).to_numpy(),
         )
-        sizes = values.bin.size().to_numpy()
-        for at in range(0, len(frame), _CHUNK_RECORDS):
-            some = slice(at, at + _CHUNK_RECORDS)
-            yield Records(
-                *(topic, partition, values.slice(at, _CHUNK_RECORDS).to_list(), offsets[some], times[some]),
-                longest=int(sizes[some].max()),
-                keys=keys.slice(at, _CHUNK_RECORDS).to_list,
-            )
+        yield from Records(
+            topic, partition, Slices.of(values.to_list()), offsets, times, Slices.of(keys.to_list())
+        ).chunks()
     if start < end:
         raise BanditError(
             f"{folder} lacks the file for partition {partition} from offset {start}. Restore it."

@@ -112,7 +112,7 @@ def _read(
             chunk["record_time_ms"][at[valid["time"] != records.times[at]]] = _NOW
         chunks.append(chunk)
         values += records.values
-        keys += records.keys() if records.keys else [b""] * len(chunk)
+        keys += records.keys.tolist() if records.keys else [b""] * len(chunk)
         for letter in letters:
             on_invalid(letter)
     lines = concatenate(chunks, _LINE)

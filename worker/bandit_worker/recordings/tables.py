@@ -1,7 +1,7 @@
 """Rows of CSV and Parquet become JSON, so that they pass through the same decoder as Kafka's records."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +45,7 @@ class _Columns:
                     for spelling in (name, ".".join((*context, name))):
                         self._places.setdefault(plain_name(spelling), (*context, name))
 
-    def records(self, path: Path, frame: pl.DataFrame, numbers: Ints) -> Records:
+    def records(self, path: Path, frame: pl.DataFrame, numbers: Ints, ragged: Sequence[int] = ()) -> Records:
         leaves: dict[FieldPath, pl.Expr] = {}
         for name, dtype in frame.schema.items():
             place = self._places.get(plain_name(name), tuple(name.split(".")))
@@ -61,6 +61,8 @@ class _Columns:
                 raise BanditError(f"{path}: the column {name} gives what another one does. Remove one.")
             leaves[place] = _json(column, dtype, field).fill_null("null")
         values = frame.select(_object(leaves).cast(pl.Binary)).to_series().to_list()
+        for at in ragged:
+            values[at] = RAGGED_ROW
         return Records.without_kafka(path.name, values, numbers)
 
 
@@ -119,10 +121,7 @@ def read_csv(path: Path, config: Config, stream: Stream | None, on_progress: OnP
     columns = _Columns(config, stream)
     for frame, lines, is_ragged in read_cells(path, columns.required, on_progress=on_progress):
         if len(frame):
-            records = columns.records(path, frame, lines)
-            for at in np.flatnonzero(is_ragged).tolist():
-                records.values[at] = RAGGED_ROW
-            yield from records.chunks()
+            yield from columns.records(path, frame, lines, np.flatnonzero(is_ragged).tolist()).chunks()
 
 
 def read_parquet(

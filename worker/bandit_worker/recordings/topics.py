@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.errors import BanditError, LogError
@@ -62,7 +61,7 @@ class SpanReader:
             for records in waiting.popleft().chunks:
                 count = int(records.offsets.searchsorted(self._ends[partition]))
                 if count:
-                    yield records if count == len(records.values) else _head(records, count)
+                    yield records.take(slice(count))
 
     def _await(self, partition: Partition) -> None:
         deadline = time.monotonic() + PATIENCE_S
@@ -79,12 +78,6 @@ class SpanReader:
                     f"{partition.topic} (partition {partition.partition}) gave nothing for {PATIENCE_S} "
                     "seconds. Its broker may be down, or a producer's transaction still open. Try again."
                 )
-
-
-def _head(records: Records, count: int) -> Records:
-    keys = records.keys() if records.keys else []
-    values, offsets, times = records.values[:count], records.offsets[:count], records.times[:count]
-    return replace(records, values=values, offsets=offsets, times=times, keys=lambda: keys[:count])
 
 
 @contextmanager

@@ -116,4 +116,4 @@ def internal_messages(fetch: Fetch, offset: int) -> Iterator[bytes]:
                 "compacted. Rebuild the counts under a new kafka.group."
             )
         offset += len(records.values)
-        yield from records.values
+        yield from map(records.values.__getitem__, range(len(records)))

@@ -1,0 +1,59 @@
+"""Numbers 64-bit keys in order of first appearance: `np.unique` without the sort."""
+
+import numpy as np
+
+from bandit_worker.columns.hashing import scramble
+from bandit_worker.columns.kernel import Ints, kernel
+
+_SLOTS_PER_KEY = 4
+
+
+class Numbering:
+    def __init__(self) -> None:
+        self._keys, self._count = np.empty(64, np.int64), 0
+        self._slots = np.zeros(_SLOTS_PER_KEY * len(self._keys), np.int64)
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def keys(self) -> Ints:
+        """By number."""
+        return self._keys[: self._count]
+
+    def number(self, keys: Ints) -> Ints:
+        """Each key's number. New keys get the next ones."""
+        keys, numbers, done = np.ascontiguousarray(keys), np.empty(len(keys), np.int64), 0
+        while True:
+            done, self._count = _number(self._keys, self._slots, self._count, keys, numbers, done)
+            if done == len(keys):
+                return numbers
+            known = self.keys
+            self._keys, self._count = np.empty(4 * len(known), np.int64), 0
+            self._slots = np.zeros(_SLOTS_PER_KEY * len(self._keys), np.int64)
+            self.number(known)
+
+
+def distinct(keys: Ints) -> tuple[Ints, Ints]:
+    """The distinct keys, and the place of each key among them."""
+    numbering = Numbering()
+    places = numbering.number(keys)
+    return numbering.keys, places
+
+
+@kernel
+def _number(known: Ints, slots: Ints, count: int, keys: Ints, numbers: Ints, start: int) -> tuple[int, int]:
+    """Stops when `known` is full. Returns how far it got, and the new count."""
+    mask = len(slots) - 1
+    for index in range(start, len(keys)):
+        slot = scramble(keys[index]) & mask
+        while slots[slot] and known[slots[slot] - 1] != keys[index]:
+            slot = (slot + 1) & mask
+        if not slots[slot]:
+            if count == len(known):
+                return index, count
+            known[count] = keys[index]
+            count += 1
+            slots[slot] = count
+        numbers[index] = slots[slot] - 1
+    return len(keys), count
