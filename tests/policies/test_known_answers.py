@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from bandit_worker.models.best_arm import race
+from bandit_worker.models.beta_cdf import beta_cdf
 from bandit_worker.models.posteriors import Beta, Gamma, Student
 from tests.support.events import batch, by_arm, click, engine_with, pass_time, settled, shown
 
@@ -98,3 +99,16 @@ def test_p_best_among_5000_arms():
     # The maximum of Beta(a, 1) variables is arm i with probability a_i / sum(a).
     alphas = 1 + np.random.default_rng(0).exponential(20, 5000)
     assert race(Beta(alphas, np.ones(5000))).p_best == pytest.approx(alphas / alphas.sum(), rel=1e-3)
+
+
+SHAPES = (0.01, 0.5, 1, 3, 9.9, 10, 200, 1e6, 1e12)
+
+
+@pytest.mark.parametrize("alpha", SHAPES)
+@pytest.mark.parametrize("beta", SHAPES)
+def test_the_beta_distribution_function_matches_scipy(alpha, beta):
+    reference = stats.beta(alpha, beta)
+    points = np.append(reference.ppf([1e-6, 0.01, 0.3, 0.5, 0.9, 1 - 1e-6]), [0, reference.mean(), 0.5, 1])
+    assert [beta_cdf(x, float(alpha), float(beta)) for x in points] == pytest.approx(
+        reference.cdf(points), abs=2e-4
+    )

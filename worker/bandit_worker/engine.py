@@ -14,6 +14,7 @@ from bandit_worker.formats.evidence import Tick
 from bandit_worker.ingest.decoder import Decoder
 from bandit_worker.ingest.frames import as_json
 from bandit_worker.ingest.records import Records, Rows
+from bandit_worker.learn.assessment import Assessment
 from bandit_worker.learn.learner import configure_record
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.events import STREAMS, Stream
@@ -30,7 +31,7 @@ class Engine:
         self._stages = Stages((1,) * len(STREAMS))
         self._learner = self._stages.learner
         self._rows_given = dict.fromkeys(STREAMS, 0)
-        self._policies: dict[str, Policy | None] = {}
+        self._published: dict[str, tuple[Assessment, Policy] | None] = {}
         self._adopt(config)
 
     def configure(self, config: Config) -> None:
@@ -66,20 +67,12 @@ class Engine:
 
     def policy(self, experiment: str) -> Policy:
         """The current policy. Raises `NoPolicyError`, a `LookupError`, if there is none."""
-        if experiment not in self._config.experiments:
-            hint = suggestion(experiment, list(self._config.experiments))
-            raise NoPolicyError(f"The config has no experiment {experiment!r}; {hint}")
-        if (policy := self._policy(experiment)) is None:
-            raise NoPolicyError(
-                f"{experiment!r} has no arm to serve yet. List its arms, or give it impressions."
-            )
-        return policy
+        return self._require(experiment)[1]
 
     def report(self, experiment: str) -> Report:
         """What the status page shows beside the policy. Raises as `policy` does."""
-        version, assessment = self.policy(experiment).version, self._learner.assessment(experiment)
-        assert assessment is not None
-        return assessment.report(version)
+        assessment, policy = self._require(experiment)
+        return assessment.report(policy.version)
 
     @property
     def events(self) -> EventCounts:
@@ -88,7 +81,8 @@ class Engine:
 
     def status(self) -> Status:
         """Every policy, and the counts."""
-        return self._learner.status(map(self._policy, self._config.experiments))
+        published = filter(None, map(self._publish, self._config.experiments))
+        return self._learner.status(policy for _, policy in published)
 
     def _adopt(self, config: Config) -> None:
         self._config, self._decoder = config, Decoder(config)
@@ -98,10 +92,19 @@ class Engine:
     def _tick(self) -> None:
         self._learner.apply(Tick(author="", least_version=0))
         for name in self._learner.changed:
-            self._policies.pop(name, None)
+            self._published.pop(name, None)
         self._learner.changed.clear()
 
-    def _policy(self, name: str) -> Policy | None:
-        if name not in self._policies:
-            self._policies[name] = self._learner.policy(name, datetime.now(UTC))
-        return self._policies[name]
+    def _publish(self, name: str) -> tuple[Assessment, Policy] | None:
+        if name not in self._published:
+            found, version = self._learner.assessment(name), self._learner.version
+            self._published[name] = (found, found.policy(name, version, datetime.now(UTC))) if found else None
+        return self._published[name]
+
+    def _require(self, name: str) -> tuple[Assessment, Policy]:
+        if name not in self._config.experiments:
+            hint = suggestion(name, list(self._config.experiments))
+            raise NoPolicyError(f"The config has no experiment {name!r}; {hint}")
+        if (published := self._publish(name)) is None:
+            raise NoPolicyError(f"{name!r} has no arm to serve yet. List its arms, or give it impressions.")
+        return published

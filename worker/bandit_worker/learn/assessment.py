@@ -30,6 +30,7 @@ from bandit_worker.policies.contextual import ContextualRule
 from bandit_worker.units import NEVER, SECOND, micros
 
 _ARMS = TypeAdapter(list[ArmPolicy])
+_INTERVAL = np.array([[0.025], [0.975]])
 # Before that, the delay curve and the spread of rewards are too uncertain to trust a small loss.
 _CLICKS_FOR_VERDICT = 100
 
@@ -144,7 +145,6 @@ class Assessment:
     def _arms(self, allocation: Allocation) -> list[ArmPolicy]:
         state, contest = self._experiment.state, self._contest
         posterior = contest.fit.posterior
-        distinct, which = posterior.distinct()
         weights, p_best = np.zeros((2, len(posterior)))
         weights[contest.arms] = allocation.weights
         scores = {} if allocation.scores is None else dict(zip(contest.arms, allocation.scores, strict=True))
@@ -154,7 +154,7 @@ class Assessment:
             "weight": weights.tolist(),
             **{total: state.arms[total].tolist() for total in ("impressions", "clicks", "reward")},
             "mean": posterior.mean().tolist(),
-            "interval": np.column_stack([distinct.quantile(0.025), distinct.quantile(0.975)])[which].tolist(),
+            "interval": posterior.quantile(_INTERVAL).T.tolist(),
             "p_best": p_best.tolist(),
             "traffic_share": traffic_shares(state.history, self._now).tolist(),
             "score": list(map(scores.get, range(len(posterior)))),

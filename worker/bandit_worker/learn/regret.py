@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Floats, Ints, Table
+from bandit_worker.columns.kernel import Floats, Ints, Table, kernel
 
 
 class Regrets(NamedTuple):
@@ -19,23 +19,41 @@ def estimated_regrets(
     shown: Floats, visibility: Floats, means: Floats, first: Ints, last: Ints, arms: Table
 ) -> Regrets:
     """`shown` is [epoch, arm, position] and `means` [epoch, arm]. Arms are live from their first showing."""
-    ever = np.flatnonzero(arms["first_seen"] <= arms["served_until"])
-    if not len(ever) or not len(shown):
-        return Regrets(*np.zeros((2, len(shown))))
-    means = np.broadcast_to(means, shown.shape[:2])
-    starts = np.maximum(arms["first_seen"][ever], first[:, None])
-    ends = np.minimum(arms["served_until"][ever], last[:, None])
-    live = ((ends - starts + 1) / (last - first + 1)[:, None]).clip(0, 1)
+    lost, ranking = np.zeros((2, len(shown))), np.argsort(-means, axis=1)
+    _add_losses(shown, visibility, np.ascontiguousarray(means), ranking, first, last, arms, lost)
+    return Regrets(*np.maximum(lost, 0))
 
-    # The best live arms fill the positions in order, each for as much of an epoch as it is live.
-    order = np.argsort(-means[:, ever], axis=1)
-    ranked, live = np.take_along_axis(means[:, ever], order, axis=1), np.take_along_axis(live, order, axis=1)
-    filled, lost = np.cumsum(live, axis=1), np.zeros((2, len(shown)))
-    average = (live * ranked).sum(axis=1) / np.maximum(filled[:, -1], 1e-300)
-    for rank, factor in enumerate(visibility):
-        leads = np.diff((filled - rank).clip(0, 1), axis=1, prepend=0)
-        covered = leads.sum(axis=1)
-        best = (leads * ranked).sum(axis=1) / np.maximum(covered, 1e-300)
-        noticed = shown[:, :, rank] * (factor * (covered > 0))[:, None]
-        lost += ((best[:, None] - means) * noticed).sum(axis=1), (best - average) * noticed.sum(axis=1)
-    return Regrets(*lost.clip(0))
+
+@kernel
+def _add_losses(
+    shown: Floats,
+    visibility: Floats,
+    means: Floats,
+    ranking: Ints,
+    first: Ints,
+    last: Ints,
+    arms: Table,
+    lost: Floats,
+) -> None:
+    """The best live arms fill the positions in order, each for as much of an epoch as it is live."""
+    for epoch in range(len(shown)):
+        row = min(epoch, len(means) - 1)
+        for position in range(len(visibility)):
+            filled = of_all = covered = of_best = 0.0
+            for arm in ranking[row]:
+                start, end = (
+                    max(arms[arm]["first_seen"], first[epoch]),
+                    min(arms[arm]["served_until"], last[epoch]),
+                )
+                if start <= end:
+                    live = (end - start + 1) / (last[epoch] - first[epoch] + 1)
+                    filled += live
+                    leads = min(max(filled - position, 0.0), 1.0) - covered
+                    covered += leads
+                    of_all += live * means[row, arm]
+                    of_best += leads * means[row, arm]
+            if covered > 0:
+                for arm in range(len(arms)):
+                    noticed = shown[epoch, arm, position] * visibility[position]
+                    lost[0, epoch] += noticed * (of_best / covered - means[row, arm])
+                    lost[1, epoch] += noticed * (of_best / covered - of_all / filled)

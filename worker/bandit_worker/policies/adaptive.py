@@ -1,9 +1,10 @@
 """The default: optimistic, narrow draws from the adaptive model. docs/adaptive.md explains it."""
 
-import numpy as np
-from scipy import optimize, special
+import math
 
-from bandit_worker.columns.kernel import Floats
+import numpy as np
+
+from bandit_worker.columns.kernel import Floats, kernel
 from bandit_worker.models.adaptive import fit
 from bandit_worker.policies.contest import Contest
 
@@ -11,6 +12,7 @@ __all__ = ["fit", "shares"]
 
 _OPTIMISM = 0.2
 _NARROWING = 0.45
+_MOST_ROUNDS = 200
 
 
 def shares(contest: Contest) -> Floats:
@@ -18,19 +20,30 @@ def shares(contest: Contest) -> Floats:
     means, deviations, payoffs = (each[contest.arms] for each in contest.fit.prospects)
     # Doubt is worth more when little traffic would settle it and much would gain (after Lai, 1987).
     centres = means + _OPTIMISM * np.log1p(payoffs) * deviations
-    return _chances_above_bar(centres - centres.max(), _NARROWING * deviations)
+    chances = np.ones(len(centres))
+    if len(centres) > 1:
+        _chances_above_bar(centres - centres.max(), _NARROWING * deviations, chances)
+    return np.asarray(chances / chances.sum())
 
 
-def _chances_above_bar(centres: Floats, widths: Floats) -> Floats:
+@kernel
+def _chances_above_bar(centres: Floats, widths: Floats, chances: Floats) -> None:
     """Each normal draw's chance of clearing the bar that one draw clears on average."""
-    if len(centres) == 1:
-        return np.ones(1)
-
-    def chances(bar: float) -> Floats:
-        return np.asarray(special.ndtr((centres - bar) / widths))
-
-    low, high = (centres - 8 * widths).min(), (centres + 8 * widths).max()
-    bar = optimize.brentq(
-        lambda bar: chances(bar).sum() - 1, low, high, xtol=1e-12 * widths.min(), disp=False
-    )
-    return np.asarray(chances(bar) / chances(bar).sum())
+    low, high = math.inf, -math.inf
+    for arm in range(len(centres)):
+        low, high = min(low, centres[arm] - 8 * widths[arm]), max(high, centres[arm] + 8 * widths[arm])
+    bar = 0.0
+    for _ in range(_MOST_ROUNDS):
+        excess, slope = -1.0, 0.0
+        for arm in range(len(centres)):
+            score = (bar - centres[arm]) / (math.sqrt(2) * widths[arm])
+            chances[arm] = math.erfc(score) / 2
+            excess += chances[arm]
+            slope += math.exp(-score * score) / (math.sqrt(2 * math.pi) * widths[arm])
+        if abs(excess) < 1e-12:
+            break
+        # Newton's method, or bisection where that would overshoot.
+        low, high = (bar, high) if excess > 0 else (low, bar)
+        bar += excess / slope
+        if not low < bar < high:
+            bar = (low + high) / 2

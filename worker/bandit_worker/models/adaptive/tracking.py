@@ -1,7 +1,7 @@
 """Follows the common level and every arm through the periods, under one account of how they change.
 
 A count is Poisson with mean exposure × level × the arm's rate. The level and each rate have a track:
-a mixture of Gamma beliefs, one for each period in which it may last have jumped (Adams and MacKay, 2007).
+a mixture of a few Gamma beliefs, which differ in when it last jumped (Adams and MacKay, 2007).
 """
 
 import math
@@ -13,6 +13,7 @@ from bandit_worker.columns.kernel import Bools, Floats, Ints, inlined, kernel
 
 _WEIGHT, _SHAPE, _MEAN, _LOG_MEAN, _FIT = range(5)
 _NEGLIGIBLE = 1e-7
+_MOST_HYPOTHESES = 4
 _LEAST_SHAPE = 0.05
 
 
@@ -63,7 +64,7 @@ class Paths(NamedTuple):
 
 def follow(evidence: Evidence, starts: Starts, dynamics: Dynamics) -> Paths:
     periods, arms = evidence.counts.shape
-    tracks, sizes = np.empty((arms + 1, periods + 3, _FIT + 1)), np.zeros(arms + 1, np.int64)
+    tracks, sizes = np.empty((arms + 1, _MOST_HYPOTHESES, _FIT + 1)), np.zeros(arms + 1, np.int64)
     paths = np.empty((2, periods + 1, arms + 1))
     log_evidence = _follow(evidence, starts, dynamics, tracks, sizes, paths)
     return Paths(paths[0], paths[1], log_evidence)
@@ -134,9 +135,31 @@ def _branch(track: Floats, size: int, chance: float, shape: float, mean: float) 
     if size and track[size - 1, _SHAPE] == shape and track[size - 1, _MEAN] == mean:
         track[size - 1, _WEIGHT] += chance
         return size
+    if size == _MOST_HYPOTHESES:
+        _merge_lightest(track)
+        size -= 1
     track[size, _WEIGHT], track[size, _SHAPE] = chance, shape
     track[size, _MEAN], track[size, _LOG_MEAN] = mean, math.log(mean)
     return size + 1
+
+
+@inlined
+def _merge_lightest(track: Floats) -> None:
+    """Free the last place of a full track. Two neighbours become one with the same mean and variance."""
+    at = 0
+    for index in range(1, _MOST_HYPOTHESES - 1):
+        if track[index, _WEIGHT] + track[index + 1, _WEIGHT] < track[at, _WEIGHT] + track[at + 1, _WEIGHT]:
+            at = index
+    weight = track[at, _WEIGHT] + track[at + 1, _WEIGHT]
+    part, older, newer = track[at, _WEIGHT] / weight, track[at, _MEAN], track[at + 1, _MEAN]
+    mean = part * older + (1 - part) * newer
+    variance = part * older**2 / track[at, _SHAPE] + (1 - part) * newer**2 / track[at + 1, _SHAPE]
+    variance += part * (1 - part) * (older - newer) ** 2
+    track[at, _WEIGHT], track[at, _SHAPE] = weight, mean**2 / variance
+    track[at, _MEAN], track[at, _LOG_MEAN] = mean, math.log(mean)
+    for index in range(at + 1, _MOST_HYPOTHESES - 1):
+        for field in range(_FIT):
+            track[index, field] = track[index + 1, field]
 
 
 @inlined
@@ -157,7 +180,7 @@ def _moments(track: Floats, size: int) -> tuple[float, float]:
     return mean, variance
 
 
-@kernel
+@inlined
 def _learn(track: Floats, size: int, count: float, exposure: float) -> tuple[float, int]:
     """Bayes' rule. Returns the log likelihood, without the terms that no belief affects, and the new size."""
     best = -math.inf
