@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 KAFKA_VERSION = "4.4.0"
 HOST = "127.0.0.1"
 _START_TIMEOUT_S = 90
-_ARTIFACTS = (("org.apache.kafka", "kafka_2.13", KAFKA_VERSION), ("org.slf4j", "slf4j-simple", "1.7.36"))
+_LOGGER = ("org.slf4j", "slf4j-simple", "1.7.36")
 _ONE_NODE = {
     "process.roles": "broker,controller",
     "node.id": "1",
@@ -58,9 +58,9 @@ def new_cluster_id() -> str:
     )  # a leading "-" reads as an option
 
 
-def kafka_jars() -> Path:
+def kafka_jars(artifact: str = "kafka_2.13") -> Path:
     """Fetched once, into the user's cache folder."""
-    jars = user_cache_path("bandit-worker") / f"kafka-{KAFKA_VERSION}"
+    jars = user_cache_path("bandit-worker") / f"{artifact.partition('_')[0]}-{KAFKA_VERSION}"
     if not shutil.which("java"):
         raise NoLocalKafkaError("A local Kafka needs Java 17 or later, and `java` is not on the PATH.")
     if jars.is_dir():
@@ -70,7 +70,8 @@ def kafka_jars() -> Path:
     logger.info("Fetching Apache Kafka %s (43 MB) into %s. This happens once.", KAFKA_VERSION, jars)
     jars.parent.mkdir(parents=True, exist_ok=True)
     coordinates = "<groupId>{}</groupId><artifactId>{}</artifactId><version>{}</version>"
-    dependencies = "".join(f"<dependency>{coordinates.format(*each)}</dependency>" for each in _ARTIFACTS)
+    wanted = (("org.apache.kafka", artifact, KAFKA_VERSION), _LOGGER)
+    dependencies = "".join(f"<dependency>{coordinates.format(*each)}</dependency>" for each in wanted)
     with tempfile.TemporaryDirectory(dir=jars.parent) as folder:
         Path(folder, "pom.xml").write_text(
             f"<project><modelVersion>4.0.0</modelVersion>{coordinates.format('local', 'kafka', 1)}"
