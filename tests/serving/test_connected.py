@@ -14,8 +14,11 @@ from pathlib import Path
 import pytest
 
 from bandit_worker import Config, Selector
+from bandit_worker.errors import SelectionError
 from bandit_worker.kafka.local import free_ports
+from bandit_worker.messages.events import Click
 from bandit_worker.serving import link
+from bandit_worker.serving.outgoing import EventWriter
 from tests.conftest import skip_outside_ci
 from tests.support.deployment import COMMAND, cli, eventually
 from tests.support.events import settled
@@ -95,6 +98,13 @@ def test_without_kafka_it_keeps_its_policy_and_a_bounded_queue(monkeypatch):
     selector.close(timeout_s=0)
 
 
+def test_a_composite_id_is_refused_with_its_cause_and_remedy():
+    ids = {"impression_id": ["request", "item.id"]}
+    config = Config.from_table({"experiments": {"x": {}}, "fields": {"impression": ids, "click": ids}})
+    with pytest.raises(SelectionError, match=r"fields.click.*request and item.id.*your own producer"):
+        EventWriter(config).encode(Click(impression_id="1"))
+
+
 def request(port, path, body=None, **headers):
     connection = HTTPConnection("127.0.0.1", port, timeout=20)
     try:
@@ -139,8 +149,11 @@ def test_serve_decides_takes_rewards_and_refuses_bad_requests(deploy):
         assert (shown["arm"], shown["propensity"]) == ("b", 1)
         assert [each["position"] for each in json.loads(request(port, "/slate", {"length": 2})[1])] == [1, 2]
         assert request(port, "/decide", {"send": False})[0] == 200
+        # A body in pieces, or another name for JSON, goes through FastAPI itself.
+        assert request(port, "/decide", iter([b'{"send":', b" false}"]))[0] == 200
+        assert request(port, "/decide", {"send": False}, **{"Content-Type": "application/x+json"})[0] == 200
         assert request(port, "/reward", {"impression_id": shown["impression_id"]})[0] == 202
-        assert 'bandit_serve_decisions_total{experiment="x"} 3.0' in request(port, "/metrics")[1]
+        assert 'bandit_serve_decisions_total{experiment="x"} 5.0' in request(port, "/metrics")[1]
         assert {"/decide", "/slate", "/reward"} <= json.loads(request(port, "/openapi.json")[1])[
             "paths"
         ].keys()

@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
+from starlette.types import ASGIApp
 
 from bandit_worker.config import Config
 from bandit_worker.errors import NoPolicyError, SelectionError
@@ -17,6 +18,7 @@ from bandit_worker.messages.policy import Policy
 from bandit_worker.serving.guard import Guard
 from bandit_worker.serving.metrics import ServingMetrics
 from bandit_worker.serving.selector import Selector
+from bandit_worker.serving.shortcut import Endpoint, Shortcut
 
 
 class _Request(BaseModel):
@@ -69,7 +71,7 @@ def _add_errors(app: FastAPI) -> None:
         return JSONResponse({"detail": str(error)}, 404)
 
 
-def create_app(config: Config, selector: Selector, token: str | None) -> FastAPI:
+def create_app(config: Config, selector: Selector, token: str | None) -> ASGIApp:
     app = FastAPI(
         title="bandit-worker",
         version="1",
@@ -77,7 +79,6 @@ def create_app(config: Config, selector: Selector, token: str | None) -> FastAPI
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         max_body_size=MAX_REQUEST_BYTES,
     )
-    app.add_middleware(Guard, token=token)
     _add_errors(app)
     registry = CollectorRegistry()
     metrics = ServingMetrics(registry, config, selector)
@@ -110,10 +111,12 @@ def create_app(config: Config, selector: Selector, token: str | None) -> FastAPI
         return _json(shown)
 
     @app.post("/reward", status_code=202, response_class=Response)
-    async def reward(request: Reward) -> None:
+    async def reward(request: Reward) -> Response:
         """Report a click on an impression."""
-        if not selector.reward(request.impression_id, request.reward, request.click_id):
-            raise HTTPException(503, "Kafka is not taking events, and the queue is full. Try again later.")
+        if selector.reward(request.impression_id, request.reward, request.click_id):
+            return Response(status_code=202)
+        full = "Kafka is not taking events, and the queue is full. Try again later."
+        return JSONResponse({"detail": full}, 503)
 
     @app.get("/policies/{experiment:path}", response_model=Policy)
     async def policy(experiment: str) -> Response:
@@ -137,4 +140,9 @@ def create_app(config: Config, selector: Selector, token: str | None) -> FastAPI
     async def scrape() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    return app
+    frequent: dict[str, Endpoint] = {
+        "/decide": (Decide, decide),
+        "/slate": (DecideSlate, slate),
+        "/reward": (Reward, reward),
+    }
+    return Guard(Shortcut(app, frequent), token)

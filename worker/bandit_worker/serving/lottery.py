@@ -12,6 +12,8 @@ from bandit_worker.contextual.encoding import Floats
 
 Rankings = NDArray[np.intp]
 
+_MOST_PICKED, _LOWEST = 40, np.finfo(np.float64).min
+
 
 class Drawn(NamedTuple):
     arms: list[str]
@@ -30,14 +32,9 @@ class Lottery:
         self, arms: list[str], shares: Floats, uniform: float, holdout: float, scores: Callable[[], Floats]
     ) -> None:
         """`scores` returns [ranking, arm], and is called only for a slate."""
-        self.arms, self._shares, self._uniform, self._holdout, self._scores = (
-            arms,
-            shares,
-            uniform,
-            holdout,
-            scores,
-        )
-        self._bounds: list[float] = shares.cumsum().tolist()
+        self.arms, self._shares, self._scores = arms, shares, scores
+        self._uniform, self._holdout = uniform, holdout
+        self._bounds = shares.cumsum().data
         self.weights: list[float] | None = None
         """The published ones, where they apply: they differ from the mixture only by rounding."""
         self._slates: dict[int, tuple[Rankings, Floats]] = {}
@@ -73,16 +70,24 @@ class Lottery:
     def _slate_chances(self, length: int) -> tuple[Rankings, Floats]:
         """The top of each ranking, and [position from the second, arm] probabilities."""
         if length not in self._slates:
-            count, rankings = len(self.arms), np.argsort(-self._scores(), axis=1)[:, :length]
+            count, rankings = len(self.arms), _top_places(self._scores(), length)
             # Once the first arm has been passed in a ranking, the others move up by one.
-            passed = self._shares[rankings].cumsum(axis=1)[:, :-1].clip(max=1)
-            cells = count * np.arange(length - 1)
-            sums = sum(
-                np.bincount((cells + arms).ravel(), weights.ravel(), count * (length - 1))
-                for arms, weights in ((rankings[:, :-1], 1 - passed), (rankings[:, 1:], passed))
-            )
-            chances = (1 - self._uniform) * np.reshape(sums, (-1, count)) / len(
-                rankings
-            ) + self._uniform / count
-            self._slates[length] = rankings, chances.clip(1e-300, 1)
+            passed = np.minimum(self._shares[rankings[:, :-1]].cumsum(axis=1), 1)
+            cells, size = count * np.arange(length - 1), count * (length - 1)
+            sums = np.bincount((cells + rankings[:, :-1]).ravel(), (1 - passed).ravel(), size)
+            sums += np.bincount((cells + rankings[:, 1:]).ravel(), passed.ravel(), size)
+            chances = sums.reshape(-1, count) * ((1 - self._uniform) / len(rankings)) + self._uniform / count
+            self._slates[length] = rankings, np.minimum(np.maximum(chances, 1e-300), 1)
         return self._slates[length]
+
+
+def _top_places(scores: Floats, length: int) -> Rankings:
+    """[ranking, place] arms. For a short slate, picking the best again and again beats sorting."""
+    if length > _MOST_PICKED:
+        return np.argsort(-scores, axis=1, kind="stable")[:, :length]
+    left, rankings = np.maximum(scores, _LOWEST), np.arange(len(scores))  # above those already picked
+    top = np.empty((len(scores), length), np.intp)
+    for place in range(length):
+        top[:, place] = best = left.argmax(axis=1)
+        left[rankings, best] = -np.inf
+    return top

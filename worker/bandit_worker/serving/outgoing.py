@@ -28,7 +28,9 @@ class EventWriter:
             paths = self._paths[stream][field]
             if len(paths) > 1:
                 raise SelectionError(
-                    f"{field} is composite in [fields], so only your own producer can send these events."
+                    f"[fields.{stream.removesuffix('s')}] makes {field} of "
+                    f"{' and '.join(map('.'.join, paths))}, but a selector's ids have one part. Map it to "
+                    'one path; or send the events with your own producer, and ask `serve` with "send": false.'
                 )
             for path in paths:
                 _put(shaped, path, value)
