@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import re
 from collections import Counter
 
 import lz4.frame
@@ -12,6 +13,7 @@ import pytest
 import zstandard
 
 from bandit_worker import BanditError, Config
+from bandit_worker.recordings import delimited
 from tests.support.events import click, outcomes, shown
 from tests.support.recordings import joined_rows, replay
 from tests.support.traffic import EXPERIMENTS, generate
@@ -44,8 +46,8 @@ def essentials(folder):
     return joined_rows(CONFIG, folder).sort("impression_id").select(names).rows()
 
 
-def kcat(event, offset):
-    times = {"ts": 1709283600000 + 1000 * offset, "tstype": "create"}
+def kcat(event, offset, per_second=1000):
+    times = {"ts": (1709283600 + offset) * per_second, "tstype": "create"}
     payload = json.dumps({key: value for key, value in event.items() if key != "timestamp"})
     return json.dumps(
         {"topic": "t", "partition": 0, "offset": offset, "key": None, "payload": payload} | times
@@ -60,7 +62,11 @@ SAVED = {
     "impressions.json.lz4": lz4.frame.compress(LINES),
     "impressions.csv.xz": lzma.compress(CSV.encode()),
     "impressions.kcat.json": "\n".join(map(kcat, EVENTS, range(2))),
+    "impressions.seconds.json": "\n".join(map(kcat, EVENTS, range(2), (1, 1.0))),
+    "impressions.finer.json": "\n".join(map(kcat, EVENTS, range(2), (10**6, 10**9))),
     "impressions.csv": CSV,
+    "impressions.quoted.csv": re.sub(r"[^,\n]+", r'"\g<0>"', CSV),
+    "impressions.padded.csv": CSV.replace("0.25", "+.250").replace(",1,", ",1.0,").replace("e\n", "e,, \r"),
     "impressions.tsv": CSV.replace(",", "\t").replace("age", "context.age"),
     "impressions.windows.csv": "\ufeff" + CSV.replace("\n", "\r\n").replace("true", "TRUE"),
     "impressions.german.csv": CSV.replace(",", ";").replace(".", ","),
@@ -99,6 +105,32 @@ def test_rows_that_cannot_be_read_are_counted_and_named(tmp_path):
         (5, "propensity: "),
         (6, "the row has "),
     ]
+
+
+@pytest.mark.parametrize("characters", [1, 40, 1000])
+def test_cells_and_their_lines_do_not_depend_on_where_a_block_ends(tmp_path, monkeypatch, characters):
+    monkeypatch.setattr(delimited, "HEADER_WITHIN_LINES", 2)
+    monkeypatch.setattr(delimited, "_CHUNK_CHARACTERS", characters)
+    (tmp_path / "a.csv").write_text('a,b\n1,x\n\n2,"two\n""lines"""\n3\n4,x,,more\n5,back\\slash\n"6",x,more')
+    chunks = list(delimited.read_cells(tmp_path / "a.csv", ["a"]))
+    assert [
+        (line, *row, ragged)
+        for each in chunks
+        for line, row, ragged in zip(each.lines, each.frame.rows(), each.is_ragged, strict=True)
+    ] == [
+        (2, "1", "x", False),
+        (4, "2", 'two\n"lines"', False),
+        (6, "3", None, False),
+        (7, "4", "x", True),
+        (8, "5", "back\\slash", False),
+        (9, "6", "x", True),
+    ]
+
+
+@pytest.mark.parametrize("arm", ['say "hi"', "back\\slash", "tab\there", "한국어"])
+def test_a_cell_keeps_characters_that_json_escapes(tmp_path, arm):
+    text = CSV.replace(",b,", ',"' + arm.replace('"', '""') + '",')
+    assert [row[1] for row in essentials(folder_with(tmp_path, "impressions.csv", text))] == ["007", arm]
 
 
 @pytest.mark.parametrize(

@@ -114,14 +114,16 @@ def _importing() -> Iterator[None]:
 
 def record(**arguments: Any) -> None:
     """Copy the topics to disk. Run it again to resume, or to add what is new."""
-    from bandit_worker.cli.recordings import run_record
+    with _importing():
+        from bandit_worker.cli.recordings import run_record
 
     run_record(**arguments)
 
 
 def play(**arguments: Any) -> None:
     """Write a recording to the input topics."""
-    from bandit_worker.cli.recordings import run_play
+    with _importing():
+        from bandit_worker.cli.recordings import run_play
 
     run_play(**arguments)
 
@@ -153,7 +155,8 @@ def simulate(plot: Path | None, json: bool, **options: Any) -> None:
 
 def import_log(**arguments: Any) -> None:
     """Convert a public log into a recording, with a config that fits it."""
-    from bandit_worker.cli.recordings import run_import
+    with _importing():
+        from bandit_worker.cli.recordings import run_import
 
     run_import(**arguments)
 

@@ -118,7 +118,9 @@ def _replayed(
         RowCollector(config, features, in_full=False),
     )
     replay = Replay(config, recording, on_invalid, collector, learns=False).run(on_progress)
-    return replay.joined(), replay.stages.learner.tally().events
+    events, clicks_until = replay.stages.learner.tally().events, replay.clicks_until
+    del replay  # with the join's memory, before the rows need theirs
+    return collector.finish(clicks_until), events
 
 
 def _true_value(

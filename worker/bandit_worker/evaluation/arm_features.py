@@ -7,11 +7,14 @@ import polars as pl
 
 from bandit_worker.errors import BanditError
 from bandit_worker.evaluation.features import as_text
-from bandit_worker.recordings.delimited import MISSING, as_number, plain_name, read_cells
+from bandit_worker.recordings.delimited import MISSING, as_numbers, plain_name, read_cells
 from bandit_worker.recordings.files import find_file, kind_of
 
 _STEM = "item_context"
 _KEYS = ("arm", "item_id")
+# Such as 1,234 or (5), or with a currency or a per cent sign: as categories they would lose their order.
+_SIGNS = r"[-+\u2212()%\p{Sc}\s]*"
+_MEANT_AS_NUMBER = rf"^{_SIGNS}(?:[A-Z]{{3}}\s)?[.,]?\d[\d.,'\u2019\s]*(?:\s[A-Z]{{3}})?{_SIGNS}$"
 
 
 def read_arm_features(folder: Path) -> pl.DataFrame | None:
@@ -29,12 +32,12 @@ def read_arm_features(folder: Path) -> pl.DataFrame | None:
     lines = np.concatenate([cells.lines for cells in chunks])
     for name in [name for name in frame.columns if name not in _KEYS]:
         texts = pl.select(pl.when(~frame[name].str.contains(MISSING)).then(frame[name])).to_series()
-        numbers = pl.select(as_number(pl.lit(texts))).to_series().alias(name)
-        if 2 * numbers.count() >= texts.count():
+        numbers = as_numbers(texts).alias(name)
+        if 2 * (numbers.is_not_null() | texts.str.contains(_MEANT_AS_NUMBER)).sum() >= texts.count():
             for at in (numbers.is_null() & texts.is_not_null()).arg_true().head(1):
                 raise BanditError(
-                    f"{path}, line {lines[at]}: {name} is {texts[at]!r}, among numbers. Write it as a plain "
-                    "number; or, if they are categories, put a letter before each."
+                    f"{path}, line {lines[at]}: {name} is {texts[at]!r}, in a column of numbers. Write it as "
+                    "a plain number; or, if they are categories, put a letter before each."
                 )
             frame = frame.with_columns(numbers)
     return frame

@@ -132,6 +132,24 @@ def _first_place(centres: Floats, widths: Floats, is_drawn: bool, top: Ints, sha
             shares[winner] += 1 / draws
 
 
+@inlined
+def _place_without_ties(centres: Floats, position: int, margin: float, chances: Floats, left: Floats) -> bool:
+    """Where the scores down to this position are too far apart for any tie-break, every draw agrees."""
+    largest, placed, score = 1e-100, 0, np.inf
+    for arm in range(len(centres)):
+        left[arm], largest = centres[arm], max(largest, abs(centres[arm]))
+    for place in range(position + 2):
+        leader = 0
+        for arm in range(len(left)):
+            if left[arm] > left[leader]:
+                leader = arm
+        if score - left[leader] <= margin * largest:
+            return False
+        placed, score, left[leader] = leader if place == position else placed, left[leader], -np.inf
+    chances[placed] = 1
+    return True
+
+
 @kernel
 def _place(
     centres: Floats,
@@ -144,10 +162,16 @@ def _place(
     shares: Floats,
 ) -> None:
     """`Lottery`'s rule for each row, without its uniform part."""
+    margin = 0.0
+    for draw in noise:
+        for each in draw:
+            margin = max(margin, 2 * TIE_BREAK * abs(each))
     for row in range(len(centres)):
         position, is_drawn = positions[row], False
         for width in widths[row]:
             is_drawn |= width > 0
+        if not is_drawn and _place_without_ties(centres[row], position, margin, chances[row], shares):
+            continue
         if position or is_drawn:
             _rank(centres[row], widths[row], noise, position, top, best)
         _first_place(centres[row], widths[row], is_drawn, top, shares if position else chances[row])

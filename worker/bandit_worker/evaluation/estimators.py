@@ -30,6 +30,7 @@ from bandit_worker.evaluation.results import Estimate
 # The others lean on the reward model, whose error no interval from the rows can show.
 UNBIASED = ("replay", "ipw", "snipw", "dr", "sndr")
 _BEYOND_DOUBT, _TOLERATED_GAP = 0.0001, 0.01
+_ROWS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,24 @@ class Terms:
     predicted: Floats
     """That of the logged arm."""
 
+    def take(self, some: slice) -> "Terms":
+        return Terms(*(each[some] for each in vars(self).values()))
 
-def _summands(terms: Terms, options: Options) -> Iterator[tuple[str, Any]]:
-    reward, weight, rows = terms.reward, terms.weight, len(terms.reward)
+
+def _block_sums(terms: Terms, options: Options) -> dict[str, Any]:
+    """A stretch of rows at a time, so that no summand is ever as long as the log."""
+    rows, sums = len(terms.reward), dict[str, Any]()
+    blocks = groups_of(rows, BLOCKS)
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        some = slice(start, start + _ROWS_AT_ONCE)
+        part, groups = terms.take(some), blocks[some].astype(np.intp)
+        for name, each in _summands(part, rows, options):
+            sums[name] = sums.get(name, 0) + np.bincount(groups, part.sample_weight * each, min(rows, BLOCKS))
+    return sums
+
+
+def _summands(terms: Terms, rows: int, options: Options) -> Iterator[tuple[str, Any]]:
+    reward, weight = terms.reward, terms.weight
     yield "rows", 1.0
     yield "reward", reward
     yield "weight", weight
@@ -91,10 +107,7 @@ class Estimator:
 
     def __init__(self, terms: Terms, is_binary: bool, options: Options) -> None:
         self._terms, self._is_binary, self._options = terms, is_binary, options
-        blocks = groups_of(len(terms.reward), BLOCKS)
-        self._blocks: dict[str, Any] = {
-            name: np.bincount(blocks, terms.sample_weight * each) for name, each in _summands(terms, options)
-        }
+        self._blocks = _block_sums(terms, options)
         self._sums = {name: each.sum() for name, each in self._blocks.items()}
         self._values = {name: float(each) for name, each in _values(self._sums).items()}
         self.mean_weight = float(self._sums["weight"] / self._sums["rows"])

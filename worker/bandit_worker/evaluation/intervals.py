@@ -4,9 +4,10 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import special
 
-from bandit_worker.columns.kernel import Floats, Ints
+from bandit_worker.columns.kernel import Floats
 
 Interval = tuple[float, float]
 
@@ -20,10 +21,10 @@ _LONGEST_RUN = 16
 _RESAMPLES_AT_ONCE = 500
 
 
-def groups_of(rows: int, groups: int) -> Ints:
+def groups_of(rows: int, groups: int) -> NDArray[np.int16]:
     """Deals rows out in short runs: a slate mostly stays together, and each group spans the whole log."""
     run = min(max(rows // BLOCKS, 1), _LONGEST_RUN)
-    return np.resize(np.arange(groups).repeat(run), rows)
+    return np.resize(np.arange(groups, dtype=np.int16).repeat(run), rows)
 
 
 @lru_cache(maxsize=1)

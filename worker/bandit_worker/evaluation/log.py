@@ -15,6 +15,7 @@ from bandit_worker.errors import BanditError
 from bandit_worker.evaluation.features import as_text
 from bandit_worker.limits import MAX_POSITION, MAX_REWARD
 from bandit_worker.recordings.details import SAMPLE_WEIGHT, feature_column
+from bandit_worker.recordings.series import json_text
 from bandit_worker.units import SECOND
 
 _UNDATED_START = 946_684_800 * SECOND
@@ -172,8 +173,7 @@ def make_log(
     arms = sorted({*shown.unique().cast(pl.String), *more_arms})
     eligible = frame.get_column("eligible", default=pl.Series([], dtype=pl.Boolean).clear(len(frame)))
     if isinstance(eligible.dtype, pl.List):
-        lists = pl.struct(pl.first().alias("v")).struct.json_encode().str.slice(len('{"v":')).str.head(-1)
-        eligible = eligible.to_frame().select(lists.replace("null", None)).to_series()
+        eligible = pl.select(json_text(pl.lit(eligible)).replace("null", None)).to_series()
     if clicks is None:
         rows = np.flatnonzero(reward)
         times = np.maximum(_times(frame["reward_time"]), time) if "reward_time" in frame.columns else time
@@ -190,7 +190,7 @@ def make_log(
         time=time,
         is_dated=is_dated,
         contexts=feature_frame(frame, features).rechunk(),
-        eligible=eligible,
+        eligible=eligible.rechunk(),
         clicks=arrivals,
     )
 

@@ -99,7 +99,7 @@ class Walk:
 
     def terms(self) -> Terms:
         log, columns = self._log, (self._weight, self._replay_weight, self._direct, self._baseline.predicted)
-        return Terms(*(each[self._start :] for each in (log.sample_weight, log.reward, *columns)))
+        return Terms(log.sample_weight, log.reward, *columns).take(slice(self._start, None))
 
     def _step(self, policy: Chances, length: int, most_matches: int) -> Ints:
         """Returns the rows that matched."""

@@ -19,7 +19,7 @@ from bandit_worker.recordings.files import opened
 HEADER_WITHIN_LINES = 50
 MISSING = "(?i)^(n/?a|null|none|-)$"
 _SEPARATORS = ",;\t|"
-_CHUNK_ROWS = 8192
+_CHUNK_CHARACTERS = 2 << 20
 
 
 class Header(NamedTuple):
@@ -50,9 +50,12 @@ def find_header(head: Iterable[str], required: Collection[str]) -> Header | None
     return None
 
 
-def as_number(text: pl.Expr) -> pl.Expr:
+def as_numbers(texts: pl.Series) -> pl.Series:
     """Null unless it is one. A lone comma or point is the decimal mark, but 1,234 could be either."""
-    text, start = text.str.replace("\u2212", "-"), r"^[-+]?[1-9]\d{0,2}"
+    numbers = texts.cast(pl.Float64, strict=False)
+    if numbers.null_count() == texts.null_count():
+        return numbers
+    text, start = pl.lit(texts.str.replace("\u2212", "-")), r"^[-+]?[1-9]\d{0,2}"
     plain = (
         pl.when(text.str.contains(start + r",\d{3}$"))
         .then(None)
@@ -62,7 +65,13 @@ def as_number(text: pl.Expr) -> pl.Expr:
         .then(text.str.replace_all(r"[.'\s]", ""))
         .otherwise(text)
     )
-    return plain.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+    return (
+        pl.select(plain)
+        .to_series()
+        .str.replace(",", ".", literal=True)
+        .cast(pl.Float64, strict=False)
+        .alias(texts.name)
+    )
 
 
 def read_cells(path: Path, *choices: Collection[str], on_progress: OnProgress = unwatched) -> Iterator[Cells]:
@@ -81,29 +90,50 @@ def read_cells(path: Path, *choices: Collection[str], on_progress: OnProgress = 
         named = {name: at for at, name in enumerate(header.names) if name}
         if len(set(map(plain_name, named))) < sum(map(bool, header.names)):
             raise BanditError(f"{path}: the header on line {header.lines_above + 1} names a column twice.")
-        above = header.lines_above + 1
-        reader = csv.reader(chain(head[above:], text), delimiter=header.separator, strict=True)
-        while True:
-            first = above + reader.line_num + 1
-            try:
-                rows = list(islice(reader, _CHUNK_ROWS))
-            except csv.Error as error:
-                raise BanditError(
-                    f"{path}, line {above + reader.line_num}: {error}. Look for a quote that is not closed."
-                ) from None
-            if not rows:
-                return
-            yield _cells(rows, named, len(header.names), first)
+        first, width = header.lines_above + 2, len(header.names)
+        lines = head[first - 1 :] + text.readlines(_CHUNK_CHARACTERS)
+        while lines:
+            if (series := pl.Series(lines)).str.contains('"', literal=True).any():
+                frame, starts, count = _split_quoted(path, lines, text, header, first)
+            else:
+                frame = series.str.splitn(header.separator, width + 1).struct.unnest()
+                starts, count = np.arange(len(lines)), len(lines)
+            yield _cells(frame, named, header.separator, first + starts)
             on_progress(f"Reading {path.name}", share_read())
+            first, lines = first + count, text.readlines(_CHUNK_CHARACTERS)
 
 
-def _cells(rows: list[list[str]], named: dict[str, int], width: int, first_line: int) -> Cells:
-    columns = list(zip_longest(*rows, [""] * width, fillvalue=""))
+def _split_quoted(
+    path: Path, lines: list[str], more: Iterable[str], header: Header, first_line: int
+) -> tuple[pl.DataFrame, Ints, int]:
+    """As `splitn` would; where each row starts; and how many lines they took, since a cell may span some.
+
+    polars' own reader cannot say which line a row is on, or which rows are too long.
+    """
+    reader, width = csv.reader(chain(lines, more), delimiter=header.separator, strict=True), len(header.names)
+    rows, ends = [], [0]
+    try:
+        for row in reader:
+            rows.append(row if len(row) <= width else [*row[:width], "".join(row[width:])])
+            ends.append(reader.line_num)
+            if ends[-1] >= len(lines):
+                break
+    except csv.Error as error:
+        raise BanditError(
+            f"{path}, line {first_line + ends[-1]}: {error}. Look for a quote that is not closed."
+        ) from None
+    columns = zip_longest(*rows, [""] * (width + 1), fillvalue="")
     frame = pl.DataFrame([pl.Series(str(at), each[:-1], pl.String) for at, each in enumerate(columns)])
-    frame = frame.select(pl.all().str.strip_chars().replace("", None))
-    is_filled = frame.select(pl.all().is_not_null()).to_numpy()
-    kept = np.asarray(is_filled.any(axis=1))
-    frame = frame.select(pl.nth(at).alias(name) for name, at in named.items())
+    return frame, np.array(ends[:-1]), ends[-1]
+
+
+def _cells(frame: pl.DataFrame, named: dict[str, int], separator: str, lines: Ints) -> Cells:
+    """The frame's last column is all that follows the header's."""
+    frame = frame.with_columns(pl.last().str.strip_chars(f"{separator} \t\r\n"))
+    frame = frame.select(pl.all().str.strip_chars()).select(pl.when(pl.all() != "").then(pl.all()))
+    kept = frame.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
+    frame = frame.filter(kept)
+    is_ragged = frame.to_series(-1).is_not_null().to_numpy()
     return Cells(
-        frame.filter(kept), first_line + np.flatnonzero(kept), np.asarray(is_filled[kept, width:].any(axis=1))
+        frame.select(pl.nth(at).alias(name) for name, at in named.items()), lines[kept.to_numpy()], is_ragged
     )

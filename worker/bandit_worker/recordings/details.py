@@ -41,13 +41,21 @@ def _picker(paths: list[Path]) -> tuple[Any, dict[Path, Path]]:
     return msgspec.defstruct("Picked", fields, rename=keys, frozen=True, gc=False), attributes
 
 
-def _follow(items: list[Any], attributes: Path) -> list[Any]:
-    for name in attributes:
-        items = list(map(getattr, items, repeat(name), repeat(None)))
-    return items
+def _follow(found: dict[Path, list[Any]], attributes: Path) -> list[Any]:
+    """`found` starts with the events at (), and keeps each level for the paths that share it."""
+    if attributes not in found:
+        parents = _follow(found, attributes[:-1])
+        found[attributes] = list(map(getattr, parents, repeat(attributes[-1]), repeat(None)))
+    return found[attributes]
+
+
+def _is_absent(items: list[Any]) -> bool:
+    return not items or (items[0] is None and items.count(None) == len(items))
 
 
 def _numbers(items: list[Any]) -> pl.Series:
+    if _is_absent(items):
+        return pl.Series([], dtype=pl.Float64).clear(len(items))
     try:
         numbers = np.fromiter(items, np.float64, len(items))
     except (TypeError, ValueError, OverflowError):
@@ -70,7 +78,7 @@ def _categories(items: list[Any]) -> pl.Series:
 
 
 def _json(items: list[Any]) -> pl.Series:
-    if items.count(None) == len(items):
+    if _is_absent(items):
         return pl.Series([], dtype=pl.String).clear(len(items))
     return pl.Series(list(map(_encode, items)), dtype=pl.Binary).cast(pl.String).replace("null", None)
 
@@ -100,8 +108,8 @@ class DetailReader:
         items: dict[Path, list[Any]] = {}
         for decode, attributes in self._pickers:
             try:
-                events = list(map(decode, values))
-                items |= {path: _follow(events, names) for path, names in attributes.items()}
+                found: dict[Path, list[Any]] = {(): list(map(decode, values))}
+                items |= {path: _follow(found, names) for path, names in attributes.items()}
             except (ValueError, msgspec.DecodeError):  # such as NaN, or a byte order mark
                 events = list(map(parse_object, values))
                 items |= {path: [look_up(event, path) for event in events] for path in attributes}

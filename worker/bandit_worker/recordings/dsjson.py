@@ -2,16 +2,19 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
+from bandit_worker.config.experiment import Reward
 from bandit_worker.contextual.values import as_category
 from bandit_worker.errors import BanditError
-from bandit_worker.limits import MAX_ID_LENGTH, MAX_NAME_LENGTH, MAX_REWARD
+from bandit_worker.ingest.records import Records
+from bandit_worker.limits import MAX_ARMS, MAX_ID_LENGTH, MAX_NAME_LENGTH, MAX_REWARD
 from bandit_worker.messages.timestamps import parse_timestamp
 from bandit_worker.progress import OnProgress, unwatched
 from bandit_worker.recordings.details import SAMPLE_WEIGHT
@@ -20,6 +23,7 @@ from bandit_worker.recordings.lines import read_lines
 
 _UNDATED_START, _UNDATED_STEP = datetime(2000, 1, 1, tzinfo=UTC), timedelta(seconds=1)
 _MOST_FEATURES, _MOST_REASONS = 1000, 20
+_SCALARS = frozenset({str, int, float, bool})
 _Cost = Annotated[float, msgspec.Meta(ge=-MAX_REWARD, le=MAX_REWARD)]
 
 
@@ -29,7 +33,7 @@ class _Decision(msgspec.Struct):
     )
     actions: Annotated[list[int], msgspec.Meta(min_length=1)] = msgspec.field(name="a")
     chances: list[Annotated[float, msgspec.Meta(ge=0, le=1.0001)]] = msgspec.field(name="p")
-    context: dict[str, Any] = msgspec.field(name="c")
+    context: dict[str, msgspec.Raw] = msgspec.field(name="c")
     cost: _Cost = msgspec.field(name="_label_cost")
     observed_cost: _Cost | None = msgspec.field(name="_original_label_cost", default=None)
     chosen: int | None = msgspec.field(name="_labelIndex", default=None)
@@ -38,36 +42,71 @@ class _Decision(msgspec.Struct):
     pdrop: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
 
 
-_decode, _encode = msgspec.json.Decoder(_Decision, strict=False).decode, msgspec.json.Encoder().encode
+class _Shown(msgspec.Struct, omit_defaults=True, gc=False):
+    impression_id: str
+    timestamp: datetime
+    arm: str
+    propensity: float
+    eligible: list[str]
+    context: dict[str, Any]
+    sample_weight: float | None = msgspec.field(name=SAMPLE_WEIGHT, default=None)
 
 
-def _features(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+class _Clicked(msgspec.Struct, gc=False):
+    impression_id: str
+    timestamp: datetime
+    reward: float
+
+
+_decode = msgspec.json.Decoder(_Decision, strict=False).decode
+_as_any, _as_items = msgspec.json.Decoder().decode, msgspec.json.Decoder(list[msgspec.Raw]).decode
+_as_lines = msgspec.json.Encoder().encode_lines
+
+
+def _flatten(value: Any, name: str, features: dict[str, Any]) -> dict[str, Any]:
     """Namespaces become dotted names. Keys that start with an underscore are not features."""
-    if isinstance(value, dict):
+    if type(value) is dict:
+        prefix = name and name + "."
         for key, inner in value.items():
-            if not key.startswith("_") or key == "_text":
-                yield from _features(inner, f"{name}.{key}" if name else key)
-    elif isinstance(value, list):
+            if key[:1] != "_" or key == "_text":
+                if type(inner) in _SCALARS:
+                    features[prefix + key] = inner
+                else:
+                    _flatten(inner, prefix + key, features)
+    elif type(value) is list:
         for index, inner in enumerate(value):
-            yield from _features(inner, name if isinstance(inner, dict) else f"{name}.{index}")
+            _flatten(inner, name if type(inner) is dict else f"{name}.{index}", features)
     elif value is not None:
-        yield name, value
+        features[name] = value
+    return features
 
 
-def _arm_name(action: Any, number: int) -> str:
+@lru_cache(maxsize=MAX_ARMS)
+def _arm_name(text: bytes) -> str:
+    action = _as_any(text)
     tag = action.get("_tag") if isinstance(action, dict) else None
     name = as_category(tag) or ",".join(
-        sorted(f"{key}={as_category(each)}" for key, each in _features(action))
+        sorted(f"{key}={as_category(each)}" for key, each in _flatten(action, "", {}).items())
     )
     if len(name) > MAX_NAME_LENGTH:
         return f"{name[:40]}#{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-    return name or str(number)
+    return name
 
 
-def _parse(line: bytes) -> _Decision:
-    """Raises a ValueError that says why the line is not a decision that was shown."""
+@lru_cache(maxsize=256)
+def _arms(text: bytes) -> tuple[list[str], list[str]]:
+    """Each action's arm, and the distinct ones. Logs offer the same actions again and again."""
+    actions = _as_items(text) if text.startswith(b"[") else ()
+    names = [_arm_name(bytes(each)) or str(number) for number, each in enumerate(actions, 1)]
+    return names, sorted(set(names))
+
+
+def _parse(line: bytes) -> tuple[_Decision, tuple[list[str], list[str]], dict[str, Any]]:
+    """With its arms and features. Raises a ValueError that says why it is not a decision that was shown."""
     try:
         decision = _decode(line)
+        arms = _arms(bytes(decision.context.pop("_multi", b"")))
+        features = _flatten({key: _as_any(each) for key, each in decision.context.items()}, "", {})
     except msgspec.ValidationError as error:
         if b'"RewardValue"' in line:
             raise ValueError("a reward with no decision") from None
@@ -76,103 +115,105 @@ def _parse(line: bytes) -> _Decision:
         raise ValueError("not JSON") from None
     if decision.skip:
         raise ValueError("never shown (_skipLearn)")
-    return decision
+    return decision, arms, features
 
 
 class _Converter:
     def __init__(self) -> None:
         self.arms: set[str] = set()
-        self.values: dict[str, set[Any]] = {}
-        self.texts: set[str] = set()
         self.rewards_are_clicks = True
         self._ids: set[str] = set()
         self._time = _UNDATED_START
+        self._skipped, self._examples = Counter[str](), dict[str, int]()
 
-    def convert(self, decision: _Decision) -> tuple[dict[str, Any], float]:
-        actions = decision.context.get("_multi")
-        names = [
-            _arm_name(each, at) for at, each in enumerate(actions if isinstance(actions, list) else (), 1)
+    def convert(self, records: Records) -> tuple[list[_Shown], list[_Clicked]]:
+        impressions, clicks = [], []
+        for number, line in zip(records.offsets.tolist(), records.values, strict=True):
+            try:
+                shown, reward = self._convert(line)
+            except ValueError as error:
+                is_named = str(error) in self._skipped or len(self._skipped) < _MOST_REASONS
+                self._skipped[reason := str(error) if is_named else "other faults"] += 1
+                self._examples.setdefault(reason, number)
+                continue
+            impressions.append(shown)
+            if reward:  # the log does not say when it came
+                clicks.append(_Clicked(shown.impression_id, shown.timestamp, reward))
+                self.rewards_are_clicks &= reward == 1
+        return impressions, clicks
+
+    def notes(self) -> list[str]:
+        return [
+            f"Left out {count:,}, such as line {self._examples[why]}: {why}."
+            for why, count in self._skipped.most_common()
         ]
-        numbers, chosen = (
-            decision.actions,
-            decision.actions[0] - 1 if decision.chosen is None else decision.chosen,
-        )
-        if len(numbers) != len(decision.chances) or not all(
-            0 < each <= len(names) for each in (*numbers, chosen + 1)
+
+    def _convert(self, line: bytes) -> tuple[_Shown, float]:
+        decision, (names, eligible), features = _parse(line)
+        numbers, chances = decision.actions, decision.chances
+        chosen = numbers[0] - 1 if decision.chosen is None else decision.chosen
+        if (
+            len(numbers) != len(chances)
+            or min(numbers) < 1
+            or max(numbers) > len(names)
+            or not 0 <= chosen < len(names)
         ):
             raise ValueError("a, p, _labelIndex and c._multi do not agree")
         # From p, since _label_probability may already include pdrop. Equal actions are one arm.
-        chance = sum(
-            p for a, p in zip(numbers, decision.chances, strict=True) if names[a - 1] == names[chosen]
-        )
+        arm, chance = names[chosen], 0.0
+        for at, number in enumerate(numbers):
+            if names[number - 1] == arm:
+                chance += chances[at]
         if not chance:
             raise ValueError("the chosen action has no probability")
         if decision.event_id in self._ids:
             raise ValueError("a repeat of an earlier EventId")
         self._time = parse_timestamp(decision.timestamp) if decision.timestamp else self._time + _UNDATED_STEP
         self._ids.add(decision.event_id)
-        self.arms.update(names)
-        reward = -(decision.cost if decision.observed_cost is None else decision.observed_cost)
-        self.rewards_are_clicks &= reward in (0, 1)
-        impression = {
-            "impression_id": decision.event_id,
-            "timestamp": self._time,
-            "arm": names[chosen],
-            "propensity": min(chance, 1.0),
-            "eligible": sorted(set(names)),
-            "context": self._context(decision),
-        }
-        return impression | ({SAMPLE_WEIGHT: 1 / (1 - decision.pdrop)} if decision.pdrop else {}), reward
+        self.arms.update(eligible)
+        weight = 1 / (1 - decision.pdrop) if decision.pdrop else None
+        shown = _Shown(decision.event_id, self._time, arm, min(chance, 1.0), eligible, features, weight)
+        return shown, -(decision.cost if decision.observed_cost is None else decision.observed_cost)
 
-    def _context(self, decision: _Decision) -> dict[str, Any]:
-        context = dict(_features(decision.context))
-        for name, value in context.items():
-            if name in self.values or len(self.values) < _MOST_FEATURES:
-                if len(seen := self.values.setdefault(name, set())) <= MOST_CATEGORIES:
+
+class _Survey:
+    """Which features there are, and the categories of those that are ever text."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, set[Any]] = {}
+        self._texts: set[str] = set()
+
+    def add(self, contexts: list[dict[str, Any]]) -> None:
+        values = list(chain.from_iterable(map(dict.values, contexts)))
+        # With the type, since True equals 1.
+        for name, value, kind in dict.fromkeys(zip(chain(*contexts), values, map(type, values), strict=True)):
+            if name in self._values or len(self._values) < _MOST_FEATURES:
+                if len(seen := self._values.setdefault(name, set())) <= MOST_CATEGORIES:
                     seen.add(as_category(value))
-                if isinstance(value, str | bool):
-                    self.texts.add(name)
-        return context
+                if kind is str or kind is bool:
+                    self._texts.add(name)
+
+    def features(self) -> dict[str, set[str] | None]:
+        return {
+            name: seen - {""} if name in self._texts else None for name, seen in sorted(self._values.items())
+        }
 
 
 def import_dsjson(file: Path, folder: Path, on_progress: OnProgress = unwatched) -> Imported:
-    converter, counts, skipped, examples = _Converter(), [0, 0], Counter[str](), dict[str, int]()
+    converter, survey, impressions, clicks = _Converter(), _Survey(), 0, 0
     with (
         new_recording(folder, "DSJSON") as draft,
-        (draft / "impressions.jsonl").open("wb") as impressions,
-        (draft / "clicks.jsonl").open("wb") as clicks,
+        (draft / "impressions.jsonl").open("wb") as impressions_file,
+        (draft / "clicks.jsonl").open("wb") as clicks_file,
     ):
-        for records in read_lines(file, on_progress):
-            for number, line in zip(records.offsets.tolist(), records.values, strict=True):
-                try:
-                    shown, reward = converter.convert(_parse(line))
-                except ValueError as error:
-                    reason = (
-                        str(error)
-                        if str(error) in skipped or len(skipped) < _MOST_REASONS
-                        else "other faults"
-                    )
-                    skipped[reason] += 1
-                    examples.setdefault(reason, number)
-                    continue
-                impressions.write(_encode(shown) + b"\n")
-                counts[0] += 1
-                if reward:  # the log does not say when it came
-                    click = {key: shown[key] for key in ("impression_id", "timestamp")} | {"reward": reward}
-                    clicks.write(_encode(click) + b"\n")
-                    counts[1] += 1
-        notes = [
-            f"Left out {count:,}, such as line {examples[why]}: {why}."
-            for why, count in skipped.most_common()
-        ]
-        if not counts[0]:
+        for shown, clicked in map(converter.convert, read_lines(file, on_progress)):
+            survey.add([each.context for each in shown])
+            impressions_file.write(_as_lines(shown))
+            clicks_file.write(_as_lines(clicked))
+            impressions, clicks = impressions + len(shown), clicks + len(clicked)
+        notes = converter.notes()
+        if not impressions:
             raise BanditError(" ".join([f"{file} has no decision in DSJSON.", *notes[:3]]))
-        features = {
-            name: seen - {""} if name in converter.texts else None
-            for name, seen in sorted(converter.values.items())
-        }
-        arms = sorted(converter.arms)
-        notes += write_config(
-            draft, "dsjson", arms, features, "bernoulli" if converter.rewards_are_clicks else "gaussian"
-        )
-    return Imported(counts[0], counts[1], notes)
+        reward: Reward = "bernoulli" if converter.rewards_are_clicks else "gaussian"
+        notes += write_config(draft, "dsjson", sorted(converter.arms), survey.features(), reward)
+    return Imported(impressions, clicks, notes)

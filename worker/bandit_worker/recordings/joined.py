@@ -64,11 +64,13 @@ class RowCollector:
         """Windows that reach past `clicks_until` are marked as open."""
         frame, self._frames = pl.concat(self._frames, rechunk=False), []
         accepted = np.concatenate(self.ledger.accepted)
-        kept = np.flatnonzero(accepted) if self.order is None else self.order[accepted]
-        self.order = None
-        kept = kept[np.argsort(frame["timestamp"].to_numpy()[kept], kind="stable")]
-        # A column at a time, so that the table is never held twice.
-        frame = pl.DataFrame([frame.drop_in_place(name).rechunk().gather(kept) for name in frame.columns])
+        if not (self.order is None and accepted.all() and frame["timestamp"].is_sorted()):
+            kept = np.flatnonzero(accepted) if self.order is None else self.order[accepted]
+            self.order = None
+            kept = kept[np.argsort(frame["timestamp"].to_numpy()[kept], kind="stable")]
+            # A column at a time, so that the table is never held twice.
+            frame = pl.DataFrame([frame.drop_in_place(name).rechunk().gather(kept) for name in frame.columns])
+            del kept
         clicks = _clicks(concatenate(self.ledger.credits, CREDIT), frame.drop_in_place("key"))
         rewards = np.bincount(clicks["row"].to_numpy(), clicks["reward"].to_numpy(), len(frame))
 
@@ -79,7 +81,7 @@ class RowCollector:
             pl.Series([each[part] for each in names], dtype=pl.Categorical) for part in (0, 1)
         )
         windows = [micros(self._config.experiments[name].attribution_window) for name, _ in names]
-        closes = frame["timestamp"] + pl.Series(windows, dtype=pl.Int64).gather(which)
+        closes = pl.col("timestamp") + pl.lit(pl.Series(windows, dtype=pl.Int64)).gather(which)
         frame = frame.with_columns(
             pl.col("timestamp").cast(_TIME),
             pl.col("position").replace(0, None),

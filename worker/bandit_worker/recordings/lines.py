@@ -9,13 +9,14 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from bandit_worker.columns.kernel import as_bytes
+from bandit_worker.columns.kernel import Ints, as_bytes
 from bandit_worker.columns.slices import Slices, line_spans
 from bandit_worker.errors import BanditError
 from bandit_worker.ingest.records import Records
+from bandit_worker.messages.timestamps import unit_in_nanoseconds
 from bandit_worker.progress import OnProgress, unwatched
 from bandit_worker.recordings.files import opened
-from bandit_worker.units import FOREVER, MILLISECOND, NEVER
+from bandit_worker.units import FOREVER, NEVER
 
 _CHUNK_BYTES = 384 << 10
 _ENVELOPE_WITHIN_LINES = 20
@@ -26,7 +27,7 @@ class _Envelope(msgspec.Struct, gc=False):
     partition: int
     offset: int
     payload: str | dict[str, object] | None
-    ts: int = -1
+    ts: float | None = None
 
 
 _open_envelope = msgspec.json.Decoder(_Envelope).decode
@@ -86,9 +87,14 @@ def _unwrap(records: Records) -> Records:
         found = list(map(_envelope_or_none, records.values))
         values, stamps = (
             list(map(_payload, records.values, found)),
-            [each.ts if each else -1 for each in found],
+            [each and each.ts for each in found],
         )
-    times_ms = np.array(stamps, np.float64).clip(-1, FOREVER // MILLISECOND).astype(np.int64)
-    return replace(
-        records, values=Slices.of(values), times=np.where(times_ms > 0, times_ms * MILLISECOND, NEVER)
-    )
+    return replace(records, values=Slices.of(values), times=_record_times(stamps))
+
+
+def _record_times(stamps: list[float | None]) -> Ints:
+    """kcat writes milliseconds, but a script in its place may write any unit."""
+    numbers = np.nan_to_num(np.array(stamps, np.float64)).clip(0, FOREVER * 1000.0)
+    units = np.fromiter(map(unit_in_nanoseconds, numbers.tolist()), np.float64, len(numbers))
+    times = np.rint(numbers * (units / 1000)).astype(np.int64)
+    return np.where(times > 0, times.clip(max=FOREVER), NEVER)

@@ -12,7 +12,7 @@ from bandit_worker.config import Config
 from bandit_worker.errors import BanditError
 from bandit_worker.ingest.decoder import Decoder
 from bandit_worker.progress import OnProgress, unwatched
-from bandit_worker.recordings.delimited import HEADER_WITHIN_LINES, as_number, find_header, plain_name
+from bandit_worker.recordings.delimited import HEADER_WITHIN_LINES, as_numbers, find_header, plain_name
 from bandit_worker.recordings.importing import Imported, new_recording, write_config
 from bandit_worker.recordings.lines import read_lines
 
@@ -60,22 +60,18 @@ def _scan(file: Path) -> pl.LazyFrame:
     )
 
 
-def _number(name: str) -> pl.Expr:
-    return as_number(pl.col(name))
-
-
-def _check(file: Path, log: pl.DataFrame) -> None:
+def _check(file: Path, log: pl.DataFrame, numbers: pl.DataFrame) -> None:
     expectations = {
         # A spreadsheet's day number would pass for a time in 1970.
         "timestamp": (
-            pl.col("timestamp").str.contains(r"^(\d{4}-\d\d-\d\d|\d{9})"),
+            log["timestamp"].str.contains(r"^(\d{4}-\d\d-\d\d|\d{9})"),
             "an ISO 8601 or Unix time",
         ),
-        "item_id": (_number("item_id") % 1 == 0, "a whole number"),
-        "position": (_number("position") % 1 == 0, "a whole number"),
-        "click": (_number("click").is_in([0.0, 1.0]), "0 or 1"),
+        "item_id": (numbers["item_id"] % 1 == 0, "a whole number"),
+        "position": (numbers["position"] % 1 == 0, "a whole number"),
+        "click": (numbers["click"].is_in([0.0, 1.0]), "0 or 1"),
         "propensity_score": (
-            _number("propensity_score").is_between(0, 1, "right"),
+            numbers["propensity_score"].is_between(0, 1, "right"),
             "a number above 0 and at most 1",
         ),
     }
@@ -90,25 +86,28 @@ def _convert(file: Path, rows: pl.LazyFrame, folder: Path, on_progress: OnProgre
     on_progress(f"Reading {file.name}", 0)
     log = rows.collect(engine="streaming")
     on_progress(f"Reading {file.name}", 1)
-    _check(file, log)
-    arm = _number("item_id").cast(pl.Int64)
+    numbers = pl.DataFrame([as_numbers(log[name]) for name in _REQUIRED if name != "timestamp"])
+    _check(file, log, numbers)
+    arm = numbers["item_id"].cast(pl.Int64)
     # The rows have no ids. A prefix keeps different logs apart on one topic.
-    prefix = hashlib.sha256(str(log.head(100).select("timestamp", arm).rows()).encode()).hexdigest()[:8]
+    prefix = hashlib.sha256(
+        str(log.head(100).select("timestamp", arm.head(100)).rows()).encode()
+    ).hexdigest()[:8]
     log = log.with_columns(impression_id=pl.format(prefix + "-{}", pl.int_range(pl.len())))
     features = sorted(name for name in log.columns if name.startswith("user_feature_"))
     log.select(
         "impression_id",
         "timestamp",
         arm.cast(pl.String).alias("arm"),
-        _number("position").cast(pl.Int64),
-        _number("propensity_score").alias("propensity"),
+        numbers["position"].cast(pl.Int64),
+        numbers["propensity_score"].alias("propensity"),
         *([pl.struct(features).alias("context")] if features else []),
     ).write_ndjson(folder / "impressions.jsonl")
     # The log does not say when a click came, so it takes its impression's time.
-    clicks = log.filter(_number("click") == 1).select("impression_id", "timestamp")
+    clicks = log.filter(numbers["click"] == 1).select("impression_id", "timestamp")
     clicks.write_ndjson(folder / "clicks.jsonl")
 
-    arms = [str(item) for item in log.select(arm.unique().sort()).to_series()]
+    arms = [str(item) for item in arm.unique().sort()]
     notes = write_config(
         folder, "obd", arms, {name: log[name].drop_nulls().unique().to_list() for name in features}
     )

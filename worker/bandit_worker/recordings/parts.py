@@ -10,6 +10,7 @@ import polars as pl
 from bandit_worker.columns.slices import Slices
 from bandit_worker.errors import BanditError
 from bandit_worker.ingest.records import Records
+from bandit_worker.recordings.series import as_slices
 from bandit_worker.units import NEVER
 
 
@@ -49,15 +50,19 @@ def write_part(folder: Path, partition: int, start: int, end: int, frames: list[
     nothing = as_frame(Records.without_kafka("", [], np.empty(0, np.int64)))
     draft = folder.parent / ".part"
     with draft.open("wb") as file:
-        pl.concat([nothing, *frames], rechunk=True).write_parquet(file, compression="zstd")
+        pl.concat([nothing, *frames], rechunk=True).write_parquet(
+            file, compression="zstd", compression_level=1
+        )
         file.flush()
         os.fsync(file.fileno())
     draft.replace(folder / f"{partition}-{start:019}-{end:019}.parquet")
 
 
-def _bytes(frame: pl.DataFrame, name: str) -> pl.Series:
+def _bytes(frame: pl.DataFrame, name: str) -> Slices:
+    if not frame[f"{name}_bytes"].count():
+        return as_slices(frame[name])
     whole = pl.coalesce(pl.col(name).cast(pl.Binary), f"{name}_bytes", pl.lit(b""))
-    return frame.select(whole).to_series()
+    return Slices.of(frame.select(whole).to_series().to_list())
 
 
 def read_parts(folder: Path, topic: str, partition: int, start: int, end: int) -> Iterator[Records]:
@@ -74,9 +79,7 @@ def read_parts(folder: Path, topic: str, partition: int, start: int, end: int) -
             frame["offset"].to_numpy(),
             frame["timestamp"].to_physical().fill_null(NEVER).to_numpy(),
         )
-        yield from Records(
-            topic, partition, Slices.of(values.to_list()), offsets, times, Slices.of(keys.to_list())
-        ).chunks()
+        yield from Records(topic, partition, values, offsets, times, keys).chunks()
     if start < end:
         raise BanditError(
             f"{folder} lacks the file for partition {partition} from offset {start}. Restore it."

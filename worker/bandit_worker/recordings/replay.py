@@ -23,7 +23,6 @@ from bandit_worker.stages import Stages
 from bandit_worker.units import NEVER, micros
 
 _ROUND_ROWS = 1 << 16
-_RAGGED = RAGGED_ROW.decode()
 
 
 class Replay:
@@ -58,9 +57,14 @@ class Replay:
         learner, now = self.stages.learner, datetime.now(UTC)
         return learner.status(learner.policy(name, now) for name in self.config.experiments)
 
+    @property
+    def clicks_until(self) -> int | None:
+        """The time up to which no click is missing, or None if none is at all."""
+        return None if self.recording.about.complete else self._click_clock
+
     def joined(self) -> JoinedRows:
         assert self._collector
-        return self._collector.finish(None if self.recording.about.complete else self._click_clock)
+        return self._collector.finish(self.clicks_until)
 
     def _start(self, partition_counts: tuple[int, ...]) -> None:
         self.stages, self._join_letters = Stages(partition_counts), list[bytes]()
@@ -74,7 +78,7 @@ class Replay:
         reported = self._reported[feed.source]
         self._reported[feed.source] = max(reported, int(records.offsets[-1]))
         for letter in (each for each in letters if each.offset > reported):
-            is_ragged = letter.value.data == _RAGGED
+            is_ragged = letter.value.data == RAGGED_ROW
             self._on_invalid(letter.model_copy(update={"reason": RAGGED_REASON}) if is_ragged else letter)
         if self._collector:
             self._collector.note(records, rows)

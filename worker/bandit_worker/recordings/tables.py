@@ -14,11 +14,12 @@ from bandit_worker.errors import BanditError
 from bandit_worker.ingest.records import Records
 from bandit_worker.messages.events import STREAMS, Stream
 from bandit_worker.progress import OnProgress
-from bandit_worker.recordings.delimited import MISSING, as_number, plain_name, read_cells
+from bandit_worker.recordings.delimited import MISSING, as_numbers, plain_name, read_cells
 from bandit_worker.recordings.details import SAMPLE_WEIGHT
 from bandit_worker.recordings.files import is_compressed, opened
+from bandit_worker.recordings.series import as_slices, json_text
 
-RAGGED_ROW = b"(more cells than the header)"
+RAGGED_ROW = "(more cells than the header)"
 RAGGED_REASON = "the row has more cells than the header; put quotes around a cell that holds the separator"
 _CHUNK_ROWS = 1 << 16
 _NUMBERS = ("position", "propensity", "policy_version", "reward", SAMPLE_WEIGHT, "number")
@@ -26,6 +27,16 @@ _SPOILED = {
     "impression_id": (r"^\d(?:[.,]\d+)?E\+\d\d$", "an id that a spreadsheet has rounded"),
     "timestamp": (r"^[34]\d{4}[.,]\d+$", "a spreadsheet's day number, with no time zone"),
 }
+_RESPELLED = {
+    "timestamp": (
+        (r"^(\d{4})[/.](\d\d)[/.](\d\d)", "${1}-${2}-${3}"),
+        (r"^(\d+),(\d+)$", "${1}.${2}"),
+        (" UTC$", "Z"),
+    ),
+    "impression_id": ((r"^(\d+)\.0$", "${1}"),),  # pandas writes whole numbers so, if the column has a gap
+}
+_PLAIN_NUMBER = r"^-?(?:0|[1-9][0-9]{0,14})(?:\.[0-9]*[1-9])?$"
+_NEEDS_ESCAPE = r'["\\\x00-\x1f]'
 
 
 class _Columns:
@@ -49,7 +60,7 @@ class _Columns:
         leaves: dict[FieldPath, pl.Expr] = {}
         for name, dtype in frame.schema.items():
             place = self._places.get(plain_name(name), tuple(name.split(".")))
-            field, column = self._fields.get(place, ""), pl.nth(frame.get_column_index(name))
+            field = self._fields.get(place, "")
             if dtype == pl.String and field in _SPOILED:
                 pattern, what = _SPOILED[field]
                 for at in frame[name].str.contains(pattern).arg_true().head(1):
@@ -59,11 +70,9 @@ class _Columns:
                     )
             if any(place[: len(other)] == other[: len(place)] for other in leaves):
                 raise BanditError(f"{path}: the column {name} gives what another one does. Remove one.")
-            leaves[place] = _json(column, dtype, field).fill_null("null")
-        values = frame.select(_object(leaves).cast(pl.Binary)).to_series().to_list()
-        for at in ragged:
-            values[at] = RAGGED_ROW
-        return Records.without_kafka(path.name, values, numbers)
+            leaves[place] = _json(frame[name], field).fill_null("null")
+        values = pl.select(_object(leaves)).to_series().scatter(ragged, RAGGED_ROW)
+        return Records.without_kafka(path.name, as_slices(values), numbers)
 
 
 def _object(leaves: Mapping[FieldPath, pl.Expr]) -> pl.Expr:
@@ -75,8 +84,10 @@ def _object(leaves: Mapping[FieldPath, pl.Expr]) -> pl.Expr:
     return pl.concat_str(*pieces, pl.lit("}"))
 
 
-def _encoded(column: pl.Expr) -> pl.Expr:
-    return pl.struct(column.alias("v")).struct.json_encode().str.slice(len('{"v":')).str.head(-1)
+def _quoted(texts: pl.Series) -> pl.Expr:
+    if texts.str.contains(_NEEDS_ESCAPE).any():
+        return json_text(pl.lit(texts))
+    return pl.concat_str(pl.lit('"'), pl.lit(texts), pl.lit('"'))
 
 
 def _number_json(number: pl.Expr) -> pl.Expr:
@@ -86,35 +97,37 @@ def _number_json(number: pl.Expr) -> pl.Expr:
     return (
         finite.when(number.is_finite())
         .then(number.cast(pl.String))
-        .otherwise(_encoded(number.cast(pl.String)))
+        .otherwise(json_text(number.cast(pl.String)))
     )
 
 
-def _json(column: pl.Expr, dtype: pl.DataType, field: str) -> pl.Expr:
+def _json(cells: pl.Series, field: str) -> pl.Expr:
     """What does not suit its field stays as it is, for the decoder to say why."""
-    if dtype.is_float():
+    column = pl.lit(cells)
+    if cells.dtype.is_float():
         return _number_json(column.cast(pl.Float64))
-    if dtype == pl.Binary:
-        return _encoded(column.bin.encode("hex"))
-    if dtype != pl.String:
-        return _encoded(column)
+    if cells.dtype.is_integer():
+        return column.cast(pl.String)
+    if cells.dtype == pl.Binary:
+        return _quoted(cells.bin.encode("hex"))
+    if cells.dtype != pl.String:
+        return json_text(column)
     if field in _NUMBERS:
-        number = as_number(column)
-        other = _encoded(column)
+        if cells.str.contains(_PLAIN_NUMBER).all():
+            return column
+        number, other = pl.lit(as_numbers(cells)), _quoted(cells)
         if field == "number":  # the decoder would take it for missing, but it refuses a list
             other = pl.when(~column.str.contains(MISSING)).then(pl.format("[{}]", other))
         return pl.when(number.is_not_null()).then(_number_json(number)).otherwise(other)
     if field in ("context", "eligible"):
-        return pl.when(column.str.contains(r"^[\[{]")).then(column).otherwise(_encoded(column))
+        return pl.when(column.str.contains(r"^[\[{]")).then(column).otherwise(_quoted(cells))
     if field in ("holdout", "category"):
         is_boolean = column.str.contains("^(?:true|false|True|False|TRUE|FALSE)$")
-        return pl.when(is_boolean).then(column.str.to_lowercase()).otherwise(_encoded(column))
-    if field == "timestamp":
-        column = column.str.replace(r"^(\d{4})[/.](\d\d)[/.](\d\d)", "${1}-${2}-${3}")
-        column = column.str.replace(r"^(\d+),(\d+)$", "${1}.${2}").str.replace(" UTC$", "Z")
-    if field == "impression_id":  # pandas writes whole numbers so, if the column has a gap
-        column = column.str.replace(r"^(\d+)\.0$", "${1}")
-    return _encoded(column)
+        return pl.when(is_boolean).then(column.str.to_lowercase()).otherwise(_quoted(cells))
+    for pattern, plain in _RESPELLED.get(field, ()):
+        if cells.str.contains(pattern).any():  # far quicker than replacing nothing
+            cells = cells.str.replace(pattern, plain)
+    return _quoted(cells)
 
 
 def read_csv(path: Path, config: Config, stream: Stream | None, on_progress: OnProgress) -> Iterator[Records]:
