@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cached_property
 from typing import Any, Self, TypeVar
 
 from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, TopicPartition, errors
@@ -12,6 +11,7 @@ from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.errors import LogError
 from bandit_worker.kafka import private
 from bandit_worker.kafka.clients import connect, explained
+from bandit_worker.kafka.lazy import OnFirstUse
 from bandit_worker.runtime.log import Commit, Partition, Record, TopicInfo
 
 GROUP_HEADER = "bandit-worker-group"
@@ -142,7 +142,7 @@ class KafkaStore:
 
         return patiently(doing, attempt)
 
-    @cached_property
+    @OnFirstUse
     def _reader(self) -> KafkaConsumer:
         return connect(
             KafkaConsumer,

@@ -2,7 +2,6 @@
 
 from collections import deque
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Self
 
 from kafka import KafkaProducer
@@ -10,6 +9,7 @@ from kafka.errors import KafkaError
 
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.kafka.clients import REQUEST_TIMEOUT_MS, connect, explained
+from bandit_worker.kafka.lazy import OnFirstUse
 from bandit_worker.kafka.store import GROUP_HEADER
 from bandit_worker.runtime.log import Partition
 
@@ -64,11 +64,11 @@ class KafkaWriter:
             self._in_flight.append((topic, producer.send(topic, value, **options)))
         self._bytes_in_flight += len(value)
 
-    @cached_property
+    @OnFirstUse
     def _plain(self) -> KafkaProducer:
         return self._open(None)
 
-    @cached_property
+    @OnFirstUse
     def _gzipped(self) -> KafkaProducer:
         return self._open("gzip")  # the one codec that every client reads without an extra library
 
