@@ -64,6 +64,10 @@ SAVED = {
     "impressions.kcat.json": "\n".join(map(kcat, EVENTS, range(2))),
     "impressions.seconds.json": "\n".join(map(kcat, EVENTS, range(2), (1, 1.0))),
     "impressions.finer.json": "\n".join(map(kcat, EVENTS, range(2), (10**6, 10**9))),
+    "impressions.text.json": re.sub(
+        r'("ts"|"offset"): (\d+)', r'\1: "\2"', "\n".join(map(kcat, EVENTS, range(2)))
+    ),
+    "impressions.points.csv": CSV.replace(",", ";"),
     "impressions.csv": CSV,
     "impressions.quoted.csv": re.sub(r"[^,\n]+", r'"\g<0>"', CSV),
     "impressions.padded.csv": CSV.replace("0.25", "+.250").replace(",1,", ",1.0,").replace("e\n", "e,, \r"),
@@ -144,8 +148,13 @@ def test_a_cell_keeps_characters_that_json_escapes(tmp_path, arm):
         ("impressions.csv", CSV.replace(",b,", ',"b,'), "quote that is not closed"),
         ("impressions.csv", CSV.replace("\n2,", "\n1.23457E+17,"), "line 3.*spreadsheet has rounded"),
         ("impressions.csv", CSV.replace("2024-03-01 09:00:00", "45352.375"), "line 2.*day number"),
+        (
+            "impressions.csv",
+            CSV.replace(",", ";").replace("31.5", "1.500"),
+            "line 2.*thousands or a fraction",
+        ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_spoiled_file_says_why(tmp_path, name, content, complaint):
     with pytest.raises(BanditError, match=complaint):

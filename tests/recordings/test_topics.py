@@ -9,9 +9,10 @@ import pytest
 from bandit_worker import BanditError
 from bandit_worker.recordings import deploy as deploying
 from bandit_worker.recordings import record as recording
+from bandit_worker.recordings.bounds import Bounds
 from bandit_worker.recordings.folder import open_recording
 from bandit_worker.recordings.play import play
-from bandit_worker.recordings.record import Bounds, record
+from bandit_worker.recordings.record import record
 from bandit_worker.recordings.replay import Replay
 from bandit_worker.recordings.topics import open_topics
 from bandit_worker.runtime.log import Partition

@@ -12,6 +12,7 @@ from pathlib import Path
 from threading import Event, Timer
 from typing import Any
 
+from bandit_worker.cli.outputs import check_plot
 from bandit_worker.errors import BanditError
 
 logger = logging.getLogger(__name__)
@@ -19,18 +20,11 @@ logger = logging.getLogger(__name__)
 _STOP_WITHIN_S = 15
 
 
-def _check_plot(plot: Path) -> None:
-    if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(plot.parent, os.W_OK):
-        raise BanditError(
-            f"Cannot save {plot}. Give --plot a .png, .svg or .pdf file in a folder that you can write to."
-        )
-
-
 def demo(seconds: int, plot: Path, in_process: bool, keep_running: bool) -> None:
     """Watch the whole loop with simulated visitors."""
     from bandit_worker.demo.show import run_demo
 
-    _check_plot(plot)
+    check_plot(plot)
     run_demo(seconds, plot, in_process, keep_running)
 
 
@@ -149,7 +143,7 @@ def simulate(plot: Path | None, json: bool, **options: Any) -> None:
     from bandit_worker.cli.simulate import run_simulation
 
     if plot := plot or (None if json else Path("bandit-simulation.png")):
-        _check_plot(plot)
+        check_plot(plot)
     run_simulation(plot=plot, as_json=json, **options)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from rich.console import Console
 
+from bandit_worker.cli.outputs import check_writable
 from bandit_worker.cli.text import make_console, make_table, printable
-from bandit_worker.cli.watching import Watcher, check_writable
+from bandit_worker.cli.watching import Watcher
 from bandit_worker.config import Config
 from bandit_worker.errors import BanditError
 from bandit_worker.evaluation import summary

@@ -1,9 +1,7 @@
 """What long work shows on standard error: progress bars, and then the records that were invalid."""
 
-import os
 import sys
 import time
-from pathlib import Path
 from typing import Self
 
 from rich.console import Console
@@ -12,15 +10,8 @@ from rich.progress import Progress, TaskID
 
 from bandit_worker.checkup.rejections import Rejections
 from bandit_worker.cli.text import printable
-from bandit_worker.errors import BanditError
 
 _QUIET_S = 1.0
-
-
-def check_writable(path: Path | None) -> None:
-    """Before the work, and not after it."""
-    if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
-        raise BanditError(f"Cannot save {path}. Give a file in a folder that you can write to.")
 
 
 class Watcher:

@@ -7,8 +7,9 @@ import polars as pl
 
 from bandit_worker.errors import BanditError
 from bandit_worker.evaluation.features import as_text
-from bandit_worker.recordings.delimited import MISSING, as_numbers, plain_name, read_cells
+from bandit_worker.recordings.delimited import plain_name, read_cells
 from bandit_worker.recordings.files import find_file, kind_of
+from bandit_worker.recordings.spelling import MISSING, as_numbers, refuse_doubtful_points
 
 _STEM = "item_context"
 _KEYS = ("arm", "item_id")
@@ -34,6 +35,7 @@ def read_arm_features(folder: Path) -> pl.DataFrame | None:
         texts = pl.select(pl.when(~frame[name].str.contains(MISSING)).then(frame[name])).to_series()
         numbers = as_numbers(texts).alias(name)
         if 2 * (numbers.is_not_null() | texts.str.contains(_MEANT_AS_NUMBER)).sum() >= texts.count():
+            refuse_doubtful_points(path, texts, lines, chunks[0].separator)
             for at in (numbers.is_null() & texts.is_not_null()).arg_true().head(1):
                 raise BanditError(
                     f"{path}, line {lines[at]}: {name} is {texts[at]!r}, in a column of numbers. Write it as "
@@ -51,5 +53,8 @@ def for_arms(table: pl.DataFrame, arms: list[str]) -> pl.DataFrame:
     for arm in table.filter(table[key].is_duplicated())[key].head(1):
         raise BanditError(f"The arms' features list {arm!r} twice. Keep one row for each arm.")
     if not table[key].is_in(arms).any():
-        raise BanditError(f"The arms' features name none of the log's arms, such as {arms[0]!r}.")
+        raise BanditError(
+            f"The arms' features name none of the log's arms, such as {arms[0]!r}. "
+            f"Spell {key} as the log does."
+        )
     return pl.DataFrame({key: arms}).join(table, on=key, how="left", maintain_order="left").drop(key)

@@ -5,18 +5,16 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.utils.validation import has_fit_parameter
 
 from bandit_worker.columns.kernel import Floats, Ints
 from bandit_worker.errors import BanditError
-from bandit_worker.evaluation.features import FrameEncoder
+from bandit_worker.evaluation.design import SHRINK, Design, with_one
 from bandit_worker.evaluation.intervals import groups_of
 from bandit_worker.evaluation.log import Log
 from bandit_worker.evaluation.results import ModelFit
-from bandit_worker.formats.snapshot import position_class
 from bandit_worker.models.regression import predict
 from bandit_worker.progress import OnProgress
 
@@ -25,48 +23,9 @@ _MOST_ROWS, _MOST_ENTRIES = 200_000, 8_000_000
 # The inverse strengths of the default model's penalty, which are tried until one does worse.
 _FREEDOMS = (0.03, 0.3, 3.0, 30.0)
 _RIDGE = 30.0
-_SHRINK = 0.5  # of each side's features, so that interactions are held down more than main effects
 
 Predictor = Callable[[Ints], Floats]
 """From rows to [row, arm] rewards."""
-
-
-class _Design:
-    """The context's and the arm's features, for the default model and for any other."""
-
-    def __init__(self, log: Log, arm_features: pl.DataFrame | None) -> None:
-        self._log = log
-        self._encoder = FrameEncoder(log.contexts.gather_every(len(log) // _MOST_ROWS + 1))
-        self._classes = int(position_class(np.array([log.positions]))[0]) + 1
-        extra = (
-            [] if arm_features is None else [FrameEncoder(arm_features).vectors(arm_features, len(log.arms))]
-        )
-        self.arms = sparse.hstack(
-            [sparse.eye_array(len(log.arms)), *map(sparse.csr_array, extra)], format="csr"
-        )
-
-    def contexts(self, rows: Ints) -> Floats:
-        places = np.eye(self._classes)[position_class(self._log.position[rows] + 1)]
-        vectors = self._encoder.vectors(self._log.contexts_at(rows), len(rows))
-        return np.hstack([vectors, places if self._classes > 1 else places[:, :0]])
-
-    def side_by_side(self, rows: Ints, arms: Ints) -> Floats:
-        return np.hstack([self.contexts(rows), self.arms[arms].toarray()])
-
-    def crossed(self, rows: Ints, arms: Ints) -> Any:
-        """Each of the context's features and a 1, times each of the arm's and a 1."""
-        left, right = _with_one(self.contexts(rows)), _with_one(self.arms)[arms]
-        counts = np.diff(left.indptr)
-        repeated = right[np.repeat(np.arange(len(rows)), counts)]
-        sizes = np.diff(repeated.indptr)
-        columns = np.repeat(left.indices, sizes) * right.shape[1] + repeated.indices
-        parts = (np.repeat(left.data, sizes) * repeated.data, columns, repeated.indptr[left.indptr])
-        return sparse.csr_array(parts, shape=(len(rows), left.shape[1] * right.shape[1]))
-
-
-def _with_one(matrix: Any) -> Any:
-    ones = sparse.csr_array(np.ones((matrix.shape[0], 1)))
-    return sparse.hstack([ones, _SHRINK * sparse.csr_array(matrix)], format="csr")
 
 
 class RewardModel:
@@ -80,7 +39,7 @@ class RewardModel:
     ) -> None:
         """`given` is a scikit-learn estimator, each arm's reward at each position, or None."""
         self._log, self._is_binary = log, is_binary
-        self._design = _Design(log, arm_features)
+        self._design = Design(log, arm_features)
         self.folds: Any = groups_of(len(log), FOLDS).astype(np.int8)
         self._rows, self._weights = self._sample(given)
         # Rows that share a fold are not evidence for each other.
@@ -194,12 +153,10 @@ class RewardModel:
             else Ridge(_RIDGE / freedom)
         )
         model.fit(inputs[training], self._log.reward[self._rows[training]], self._weights[training])
-        arms = _with_one(self._design.arms)
+        arms = with_one(self._design.arms)
         slopes = (arms @ model.coef_.reshape(-1, arms.shape[1]).T).T
         base = slopes[0] + model.intercept_
-        return lambda rows: predict(
-            base + _SHRINK * self._design.contexts(rows) @ slopes[1:], self._is_binary
-        )
+        return lambda rows: predict(base + SHRINK * self._design.contexts(rows) @ slopes[1:], self._is_binary)
 
     def _loss(self, predictors: list[Predictor]) -> float:
         log, losses = self._log, []

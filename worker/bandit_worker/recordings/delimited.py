@@ -17,7 +17,6 @@ from bandit_worker.progress import OnProgress, unwatched
 from bandit_worker.recordings.files import opened
 
 HEADER_WITHIN_LINES = 50
-MISSING = "(?i)^(n/?a|null|none|-)$"
 _SEPARATORS = ",;\t|"
 _CHUNK_CHARACTERS = 2 << 20
 
@@ -34,6 +33,7 @@ class Cells(NamedTuple):
     lines: Ints
     is_ragged: Bools
     """Rows with more cells than the header, in which no cell can be trusted."""
+    separator: str
 
 
 def plain_name(name: str) -> str:
@@ -48,30 +48,6 @@ def find_header(head: Iterable[str], required: Collection[str]) -> Header | None
             if set(map(plain_name, required)) <= set(map(plain_name, names)):
                 return Header(number, separator, [name.strip() for name in names])
     return None
-
-
-def as_numbers(texts: pl.Series) -> pl.Series:
-    """Null unless it is one. A lone comma or point is the decimal mark, but 1,234 could be either."""
-    numbers = texts.cast(pl.Float64, strict=False)
-    if numbers.null_count() == texts.null_count():
-        return numbers
-    text, start = pl.lit(texts.str.replace("\u2212", "-")), r"^[-+]?[1-9]\d{0,2}"
-    plain = (
-        pl.when(text.str.contains(start + r",\d{3}$"))
-        .then(None)
-        .when(text.str.contains(start + r"((,\d{3})+|(['\s]\d{3})+)(\.\d+)?$"))
-        .then(text.str.replace_all(r"[,'\s]", ""))
-        .when(text.str.contains(start + r"([.'\s]\d{3})+,\d+$"))
-        .then(text.str.replace_all(r"[.'\s]", ""))
-        .otherwise(text)
-    )
-    return (
-        pl.select(plain)
-        .to_series()
-        .str.replace(",", ".", literal=True)
-        .cast(pl.Float64, strict=False)
-        .alias(texts.name)
-    )
 
 
 def read_cells(path: Path, *choices: Collection[str], on_progress: OnProgress = unwatched) -> Iterator[Cells]:
@@ -135,5 +111,8 @@ def _cells(frame: pl.DataFrame, named: dict[str, int], separator: str, lines: In
     frame = frame.filter(kept)
     is_ragged = frame.to_series(-1).is_not_null().to_numpy()
     return Cells(
-        frame.select(pl.nth(at).alias(name) for name, at in named.items()), lines[kept.to_numpy()], is_ragged
+        frame.select(pl.nth(at).alias(name) for name, at in named.items()),
+        lines[kept.to_numpy()],
+        is_ragged,
+        separator,
     )

@@ -12,7 +12,7 @@ from bandit_worker.kafka.topics import check_own_topics, create_topics, plans_fo
 from bandit_worker.kafka.writer import KafkaWriter
 from bandit_worker.recordings.about import About
 from bandit_worker.recordings.replay import Replay
-from bandit_worker.recordings.topics import partitions_of, survey_topics
+from bandit_worker.recordings.topics import partitions_in, partitions_of, survey_topics
 from bandit_worker.runtime.lineage import manifest_of
 from bandit_worker.runtime.log import Commit, Partition
 from bandit_worker.runtime.snapshots import Position, write_snapshot
@@ -58,8 +58,7 @@ def deploy(replay: Replay) -> bool:
 
 def _refuse_used_group(store: KafkaStore) -> None:
     kafka = store.kafka
-    topics = store.topics(kafka.internal_topics)
-    internal = [Partition(name, number) for name, info in topics.items() for number in range(info.partitions)]
+    internal = partitions_in(store.topics(kafka.internal_topics))
     if any(store.ends(internal).values()) or store.commits() or store.group_is_live(kafka.group):
         raise BanditError(f"Group {kafka.group} has been used. Give the new deployment a new kafka.group.")
 

@@ -24,13 +24,13 @@ _ENVELOPE_WITHIN_LINES = 20
 
 class _Envelope(msgspec.Struct, gc=False):
     topic: str
-    partition: int
-    offset: int
+    partition: object
+    offset: object
     payload: str | dict[str, object] | None
     ts: float | None = None
 
 
-_open_envelope = msgspec.json.Decoder(_Envelope).decode
+_open_envelope = msgspec.json.Decoder(_Envelope, strict=False).decode
 
 
 def read_lines(path: Path, on_progress: OnProgress = unwatched) -> Iterator[Records]:
@@ -94,7 +94,7 @@ def _unwrap(records: Records) -> Records:
 
 def _record_times(stamps: list[float | None]) -> Ints:
     """kcat writes milliseconds, but a script in its place may write any unit."""
-    numbers = np.nan_to_num(np.array(stamps, np.float64)).clip(0, FOREVER * 1000.0)
+    numbers = np.nan_to_num(np.array(stamps, np.float64), posinf=0).clip(0, FOREVER * 1000.0)
     units = np.fromiter(map(unit_in_nanoseconds, numbers.tolist()), np.float64, len(numbers))
     times = np.rint(numbers * (units / 1000)).astype(np.int64)
     return np.where(times > 0, times.clip(max=FOREVER), NEVER)

@@ -12,9 +12,10 @@ from bandit_worker.config import Config
 from bandit_worker.errors import BanditError
 from bandit_worker.ingest.decoder import Decoder
 from bandit_worker.progress import OnProgress, unwatched
-from bandit_worker.recordings.delimited import HEADER_WITHIN_LINES, as_numbers, find_header, plain_name
+from bandit_worker.recordings.delimited import HEADER_WITHIN_LINES, find_header, plain_name
 from bandit_worker.recordings.importing import Imported, new_recording, write_config
 from bandit_worker.recordings.lines import read_lines
+from bandit_worker.recordings.spelling import as_numbers
 
 _REQUIRED = ("timestamp", "item_id", "position", "click", "propensity_score")
 _ITEMS_FILE = "item_context.csv"

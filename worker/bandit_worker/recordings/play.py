@@ -18,7 +18,7 @@ from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.progress import OnProgress, unwatched
 from bandit_worker.recordings.folder import Feed, open_recording
 from bandit_worker.recordings.order import play_times
-from bandit_worker.runtime.log import Partition
+from bandit_worker.recordings.topics import partitions_in
 from bandit_worker.units import MILLISECOND, SECOND, micros
 
 # Events that have no time of their own keep their old record time, which retention would soon delete.
@@ -90,10 +90,7 @@ def _steps(lines: Table, outage: int, speed: float | None) -> Iterator[Ints]:
 
 
 def _refuse_data(store: KafkaStore) -> None:
-    topics = store.topics(store.kafka.input_topics)
-    partitions = [
-        Partition(name, number) for name, info in topics.items() for number in range(info.partitions)
-    ]
+    partitions = partitions_in(store.topics(store.kafka.input_topics))
     starts, ends = store.starts(partitions), store.ends(partitions)
     for partition in partitions:
         if ends[partition] > starts[partition]:

@@ -1,36 +1,23 @@
 """Copies the topics to disk."""
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterator
 from pathlib import Path
 
 import polars as pl
 
-from bandit_worker.config.durations import parse_duration
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.errors import BanditError
 from bandit_worker.ingest.records import Records
 from bandit_worker.kafka.reader import BatchReader
 from bandit_worker.kafka.store import KafkaStore
-from bandit_worker.messages.timestamps import parse_timestamp
 from bandit_worker.progress import OnProgress, unwatched
 from bandit_worker.recordings.about import ABOUT_FILE, POLICIES, About, TopicSpan
+from bandit_worker.recordings.bounds import Bounds, plan
 from bandit_worker.recordings.parts import as_frame, find_parts, write_part
 from bandit_worker.recordings.topics import SpanReader, partitions_of, survey_topics
 from bandit_worker.runtime.log import Partition
-from bandit_worker.units import EPOCH
 
 PART_BYTES = 16 << 20
-_OFFSETS = re.compile(r"(?:([\w.-]+)(?::(\d+))?=)?(\d*)\.\.(\d*)")
-
-
-@dataclass(frozen=True)
-class Bounds:
-    since: str | None = None
-    until: str | None = None
-    offsets: Sequence[str] = ()
 
 
 def record(kafka: KafkaConfig, folder: Path, bounds: Bounds, on_progress: OnProgress = unwatched) -> About:
@@ -40,7 +27,7 @@ def record(kafka: KafkaConfig, folder: Path, bounds: Bounds, on_progress: OnProg
         raise BanditError(f"{folder} is not empty, and `record` did not make it. Choose another folder.")
     with KafkaStore(kafka) as store:
         held = survey_topics(store, with_policies=True)
-        about = _plan(store, held, bounds)
+        about = plan(store, held, bounds)
     if not is_new:
         about = _resumed(About.read(folder), about, folder)
     todo = _remaining(about, held, folder)
@@ -73,56 +60,6 @@ def _copy(chunks: Iterator[Records], folder: Path, partition: int, start: int, e
         yield reached
     if start < end:
         write_part(folder, partition, start, end, frames)
-
-
-def _time_ms(flag: str, text: str) -> int:
-    try:
-        is_age = text[-1:] in "smhd"
-        moment = datetime.now(UTC) - parse_duration(text) if is_age else parse_timestamp(text)
-    except ValueError:
-        raise BanditError(
-            f"{flag} is {text!r}. Give a time such as 2027-01-02T09:00Z, or an age such as 7d."
-        ) from None
-    return (moment - EPOCH) // timedelta(milliseconds=1)
-
-
-def _plan(store: KafkaStore, held: dict[str, TopicSpan], bounds: Bounds) -> About:
-    spans = {at: span for topic in held.values() for at, span in partitions_of(topic).items()}
-    # The policy that was in force at the start was published before it, so all earlier ones are kept.
-    inputs = [at for at in spans if at.topic in store.kafka.input_topics]
-
-    def narrow(at: Partition, first: int = 0, after: int = 2**63) -> None:
-        start, end = spans[at]
-        start = min(max(start, first), end)
-        spans[at] = (start, max(min(end, after), start))
-
-    since = _time_ms("--since", bounds.since) if bounds.since else None
-    until = _time_ms("--until", bounds.until) if bounds.until else None
-    if since is not None and until is not None and since >= until:
-        raise BanditError("--since must be before --until.")
-    for at, offset in store.offsets_at(inputs, since).items() if since is not None else ():
-        narrow(at, first=offset)
-    for at, offset in store.offsets_at(list(spans), until).items() if until is not None else ():
-        narrow(at, after=offset)
-    ends_together = True
-    for text in bounds.offsets:
-        if not (match := _OFFSETS.fullmatch(text)) or int(match[3] or 0) > int(match[4] or 2**63):
-            raise BanditError(f"--offsets is {text!r}. Write FIRST..END, as in 100..200 or clicks:0=100..")
-        chosen = [
-            at for at in inputs if match[1] in (None, at.topic) and match[2] in (None, str(at.partition))
-        ]
-        if not chosen:
-            raise BanditError(
-                f"--offsets {text} names no partition of {' or '.join(store.kafka.input_topics)}."
-            )
-        for at in chosen:
-            narrow(at, int(match[3] or 0), int(match[4] or 2**63))
-        ends_together &= not match[4]
-    topics = {
-        role: topic.model_copy(update={"offsets": [spans[at] for at in partitions_of(topic)]})
-        for role, topic in held.items()
-    }
-    return About(source="Kafka", topics=topics, ends_together=ends_together, finished=False)
 
 
 def _resumed(before: About, wanted: About, folder: Path) -> About:

@@ -13,11 +13,15 @@ from bandit_worker.kafka.store import PATIENCE_S, KafkaStore
 from bandit_worker.messages.events import STREAMS
 from bandit_worker.recordings.about import POLICIES, SHARED, About, TopicSpan
 from bandit_worker.recordings.folder import Recording
-from bandit_worker.runtime.log import Fetch, Partition
+from bandit_worker.runtime.log import Fetch, Partition, TopicInfo
 
 
 def partitions_of(topic: TopicSpan) -> dict[Partition, tuple[int, int]]:
     return {Partition(topic.name, number): span for number, span in enumerate(topic.offsets)}
+
+
+def partitions_in(topics: Mapping[str, TopicInfo]) -> list[Partition]:
+    return [Partition(name, number) for name, info in topics.items() for number in range(info.partitions)]
 
 
 def input_roles(kafka: KafkaConfig) -> dict[str, str]:
@@ -31,13 +35,12 @@ def survey_topics(store: KafkaStore, with_policies: bool = False) -> dict[str, T
     for name in store.kafka.input_topics:
         if name not in found:
             raise BanditError(f"The topic {name} does not exist. Create it, or correct its name in [kafka].")
-    places = {
-        name: [Partition(name, each) for each in range(info.partitions)] for name, info in found.items()
-    }
-    every = [partition for each in places.values() for partition in each]
+    every = partitions_in(found)
     starts, ends = store.starts(every), store.ends(every)
     return {
-        role: TopicSpan(name=name, id=found[name].id, offsets=[(starts[at], ends[at]) for at in places[name]])
+        role: TopicSpan(
+            name=name, id=found[name].id, offsets=[(starts[at], ends[at]) for at in every if at.topic == name]
+        )
         for role, name in roles.items()
         if name in found
     }

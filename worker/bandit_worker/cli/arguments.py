@@ -1,0 +1,138 @@
+"""Every command's arguments."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from bandit_worker.cli import commands
+
+
+def _between(least: int, most: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be between {least} and {most}")
+        return int(text)
+
+    return number
+
+
+def _describe_simulate(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("config", type=Path, nargs="?", metavar="CONFIG", help="supplies the settings and the arms")
+    add("--experiment", metavar="NAME", help="which one, if CONFIG has several")
+    add("--rates", help="each arm's true mean reward, as in 0.04,0.05 or old=4%%,new=5%%")
+    add("--traffic", help="visitors for each s, m, h or d (default: 1000/h)")
+    add("--duration", help="default: 14d")
+    add("--delay", help="how long a click typically takes (default: a tenth of the attribution window)")
+    add("--deviation", type=float, help="the standard deviation of a gaussian reward")
+    add("--scenario", metavar="NAME", help="a built-in world instead, such as steady, daily or switch")
+    add("--policy", dest="policies", action="append", metavar="NAME", help="repeat it to compare several")
+    add("--runs", type=_between(1, 10_000), help="for each policy (default: 20, or 2 of a scenario)")
+    add("--seed", type=_between(0, 2**32), default=0, help="default: 0")
+    add("--plot", type=Path, metavar="FILE", help="default: bandit-simulation.png, or none with --json")
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError("must be above 0")
+    return float(text)
+
+
+def _describe_record(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--since", metavar="TIME", help="a record time such as 2027-01-02T09:00Z, or an age such as 7d")
+    add("--until", metavar="TIME", help="the same (default: where the topics end now)")
+    add("--offsets", action="append", default=[], metavar="[TOPIC[:PARTITION]=]FIRST..END", help="repeatable")
+
+
+def _describe_replay(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("recording", type=Path, nargs="?", metavar="RECORDING", help="default: the topics as they stand")
+    add("--rows", type=Path, metavar="FILE", help="write the joined rows as Parquet")
+    add(
+        "--deploy",
+        action="store_true",
+        help="store the result for kafka.group, which must be new, to run from",
+    )
+
+
+def _describe_evaluate(command: argparse.ArgumentParser) -> None:
+    add, kinds = command.add_argument, "a policy, a variant, frozen:NAME, arm:ARM, slate:A,B,C or FILE.json"
+    add("--policy", dest="policies", action="append", default=[], metavar="NAME", help=f"{kinds}; repeatable")
+    add("--experiment", metavar="NAME", help="which one, if CONFIG has several")
+    add("--report", type=Path, metavar="FILE", help="write an HTML page")
+    add("--truth", action="append", default=[], metavar="[NAME=]VALUE", help="a candidate's true value")
+    add("--on-policy", action="append", default=[], metavar="[NAME=]RECORDING", help="a log that it wrote")
+    add("--batch-size", type=int, metavar="N", help="matched rows between updates (default: 10, growing)")
+    add("--train-share", type=float, metavar="SHARE", help="what a frozen one learns from (default: 0.3)")
+    add("--resamples", type=int, metavar="N", help="of the bootstrap (default: 2000)")
+    add("--force-bootstrap", action="store_true", help="even with too few clicks for it to be valid")
+    add("--switch-threshold", type=_positive, metavar="WEIGHT", help="for Switch-DR (default: sqrt(rows))")
+    add("--shrinkage", type=_positive, metavar="LAMBDA", help="for DR-os (default: rows)")
+    add("--clip", type=_positive, metavar="WEIGHT", help="also give IPW and DR with weights clipped to this")
+    add("--seed", type=int, help="default: 0")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bandit-worker",
+        description="Reads impressions and clicks from Kafka, and publishes a bandit policy.",
+    )
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(
+        name: str, function: Callable[..., int | None], *paths: str, json: bool = False
+    ) -> argparse.ArgumentParser:
+        command = choices.add_parser(name, help=function.__doc__, description=function.__doc__)
+        command.set_defaults(function=function)
+        meanings = {
+            "config": "the TOML file",
+            "recording": "a folder of impressions and clicks",
+        }
+        for path in paths:
+            command.add_argument(path, type=Path, metavar=path.upper(), help=meanings[path])
+        if json:
+            command.add_argument("--json", action="store_true", help="print one JSON document")
+        command.add_argument(
+            "-v", "--verbose", action="store_true", help="also log the Kafka client's warnings"
+        )
+        return command
+
+    demo = add("demo", commands.demo)
+    demo.add_argument(
+        "--seconds", type=_between(2, 3600), default=20, help="how long visitors come (default: 20)"
+    )
+    demo.add_argument("--plot", type=Path, default=Path("bandit-demo.png"), help="default: bandit-demo.png")
+    demo.add_argument("--in-process", action="store_true", help="do without Kafka")
+    demo.add_argument("--keep-running", action="store_true", help="go on until Ctrl-C, for the status page")
+    visit = add("visit", commands.visit, "config")
+    visit.add_argument("--rate", type=_between(1, 5000), default=100, help="visitors a second (default: 100)")
+    kafka = add("kafka", commands.kafka)
+    kafka.add_argument(
+        "--port", type=_between(0, 65535), default=9092, help="default: 9092; 0 picks a free one"
+    )
+    kafka.add_argument(
+        "--data", type=Path, help="keep the topics in this folder (default: delete them on exit)"
+    )
+    add("run", commands.run, "config")
+    add("check", commands.check, "config")
+    add("status", commands.status, "config", json=True)
+    _describe_record(add("record", commands.record, "config", "recording"))
+    play = add("play", commands.play, "config", "recording")
+    play.add_argument("--append", action="store_true", help="write even if the topics hold data")
+    play.add_argument(
+        "--speed", type=_positive, help="1 keeps the recorded pace (default: as fast as it can)"
+    )
+    _describe_replay(add("replay", commands.replay, "config", json=True))
+    _describe_evaluate(add("evaluate", commands.evaluate, "config", "recording", json=True))
+    _describe_simulate(add("simulate", commands.simulate, json=True))
+    add("serve", commands.serve, "config")
+    importer = add("import", commands.import_log)
+    importer.add_argument(
+        "log_format",
+        choices=["obd", "dsjson"],
+        help="the Open Bandit Dataset, or Vowpal Wabbit's and Personalizer's",
+    )
+    importer.add_argument("file", type=Path, metavar="FILE")
+    importer.add_argument("recording", type=Path, metavar="RECORDING", help="the folder to create")
+    return parser
