@@ -1,169 +1,174 @@
-"""Time and memory of import, replay, evaluate, record and play; and how often the intervals hold the truth.
+"""The cost of `Engine` and the offline commands, on a small input, a usual one and one ten times as large.
 
-Each command runs as a process of its own, and its figures include start-up and every thread.
+Times are CPU seconds of the whole command, with its start-up. `growth` is the cost of one more event at the
+large size over that at the usual size, so 1 is linear. Every count must be exact.
 """
 
-import argparse
-import os
+import json
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-import polars as pl
+from bandit_worker import Config, Engine
+from bandit_worker.kafka.local import LocalKafka
+from benchmarks.logs import EXPERIMENT, Counts, as_events, uniform_log, write_public_log, write_recording
 
-from benchmarks.workload import EVENTS_PER_SECOND, EXPERIMENT, START_MS, Workload
-from tests.support.coverage import WORLDS, coverage
-
-ARMS, CHUNK_ROWS, PLAYED_ROWS = 80, 500_000, 100_000
-COMPARED = ("frozen:lin-ucb", "lin-ucb", "frozen:logistic-ucb", "logistic-ucb", "random")
-FEATURES = {f"f{number}": size for number, size in enumerate((3, 5, 8, 8))}
-
-
-def measure(label: str, *arguments: object, events: int = 0) -> None:
-    command, began_s = [sys.executable, "-m", "bandit_worker", *map(str, arguments)], time.monotonic()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{label} failed.")
-    cpu_s = usage.ru_utime + usage.ru_stime
-    rate = f", {events / cpu_s:,.0f} events for each CPU second" if events else ""
-    wall_s, peak_mib = time.monotonic() - began_s, usage.ru_maxrss / 1024
-    print(f"{label}: {cpu_s:.1f} s of CPU, {wall_s:.1f} s in all, {peak_mib:,.0f} MiB{rate}", flush=True)
+_ENGINE_BATCH_ROWS = 10_000
+_VISITORS_A_DAY = 24_000
+# A process of its own starts the command, which would otherwise inherit this one's peak memory.
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, "-m", "bandit_worker", *sys.argv[1:]], check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss // 1024)
+"""
 
 
-def apart(function: Callable[..., int], *arguments: object, **options: object) -> int:
-    """In another process, since a measured command inherits this one's peak memory."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments, **options).result()
+class Cost(NamedTuple):
+    job: str
+    events: int
+    cpu_s: float
+    peak_mib: int | None = None
 
 
-def policy_flags(names: tuple[str, ...]) -> list[str]:
-    return [word for name in names for word in ("--policy", name)]
+def run(*arguments: object) -> tuple[str, float, int]:
+    """The command's output, CPU time and peak memory."""
+    done = subprocess.run(
+        [sys.executable, "-c", _LAUNCHER, *map(str, arguments)], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"{arguments[0]} failed: {done.stderr}")
+    output, cpu_s, peak_mib = done.stdout.rsplit(maxsplit=2)
+    return output, float(cpu_s), int(peak_mib)
 
 
-def write_log(folder: Path, rows: int, has_context: bool, suffix: str = "jsonl") -> int:
-    """A uniform log over 80 arms and 3 positions, 5% clicked. Returns the number of events."""
-    folder.mkdir()
-    rng, events = np.random.default_rng(0), rows
-    with (folder / "impressions.jsonl").open("wb") as shown, (folder / "clicks.jsonl").open("wb") as clicks:
-        for start in range(0, rows, CHUNK_ROWS):
-            numbers = np.arange(start, min(start + CHUNK_ROWS, rows))
-            arms, count = rng.integers(ARMS, size=len(numbers)), len(numbers)
-            frame = pl.DataFrame({"n": numbers, "a": arms}).select(
-                impression_id=pl.col("n").cast(pl.String).str.zfill(36),
-                timestamp=START_MS + pl.col("n") * 1000 // EVENTS_PER_SECOND,
-                arm=pl.format("arm-{}", "a"),
-                position=1 + pl.col("n") % 3,
-                propensity=1 / ARMS,
+def require(job: str, found: object, expected: object) -> None:
+    if found != expected:
+        raise RuntimeError(f"{job} is not exact: it gave {found}, and not {expected}.")
+
+
+def accepted(events: dict[str, dict[str, int]]) -> Counts:
+    return Counts(events["impressions"]["accepted"], events["clicks"]["accepted"])
+
+
+class Jobs:
+    """Each method does its work on `rows` impressions."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack, self._scratch = stack, Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self._folder = self._scratch / "recording"
+        self._config = self._folder / "bandit.toml"
+
+    @cached_property
+    def _servers(self) -> str:
+        return self._stack.enter_context(LocalKafka(self._scratch / "kafka")).address
+
+    def engine(self, rows: int, as_dicts: bool) -> Iterator[Cost]:
+        job = f"Engine, {'lists of dicts' if as_dicts else 'data frames'}"
+        engine, cpu_s, clicks = Engine(Config.from_table({"experiments": {EXPERIMENT: {}}})), 0.0, 0
+        for log in (some for each in uniform_log(rows) for some in each.iter_slices(_ENGINE_BATCH_ROWS)):
+            batch, began_s = (
+                [each.to_dicts() if as_dicts else each for each in as_events(log)],
+                time.process_time(),
             )
-            if has_context:
-                values = pl.DataFrame(
-                    {name: rng.integers(size, size=count) for name, size in FEATURES.items()}
-                )
-                frame = frame.with_columns(context=values.cast(pl.String).to_struct())
-            frame.write_ndjson(shown)
-            clicked = frame.filter(rng.random(count) < 0.04 + 0.02 * arms / ARMS)
-            clicked.select("impression_id", pl.col("timestamp") + 5000).write_ndjson(clicks)
-            events += len(clicked)
-    for path in list(folder.iterdir()) if suffix != "jsonl" else ():
-        getattr(pl.scan_ndjson(path), f"sink_{suffix}")(path.with_suffix(f".{suffix}"))
-        path.unlink()
-    features = "".join(f"{name} = {list(range(size))}\n" for name, size in FEATURES.items() if has_context)
-    (folder / "bandit.toml").write_text(f"[experiments.{EXPERIMENT}.features]\n{features}")
-    return events
+            engine.process(*batch)
+            cpu_s, clicks = cpu_s + time.process_time() - began_s, clicks + len(batch[1])
+        require(job, accepted(engine.events.model_dump()), (rows, clicks))
+        yield Cost(job, rows + clicks, cpu_s)
 
+    def replay(self, rows: int, suffix: str) -> Iterator[Cost]:
+        counts = write_recording(self._folder, rows, suffix)
+        yield self._replay(f"replay, {suffix}", counts, self._config, self._folder)
 
-def example(scratch: Path, options: argparse.Namespace) -> None:
-    if not options.obd:
-        sys.exit("Give --obd the file random/all/all.csv of the Open Bandit Dataset's sample.")
-    folder = scratch / "zozo"
-    measure("import obd", "import", "obd", options.obd, folder)
-    flags = (
-        "--batch-size",
-        10,
-        "--force-bootstrap",
-        "--resamples",
-        10_000,
-        "--report",
-        scratch / "zozo.html",
-    )
-    for _ in range(3):
-        measure(
-            "the worked example", "evaluate", folder / "bandit.toml", folder, *policy_flags(COMPARED), *flags
+    def kafka(self, rows: int) -> Iterator[Cost]:
+        counts, copy = write_recording(self._folder, rows), Path(tempfile.mkdtemp(dir=self._scratch))
+        topics = "".join(f'{each}_topic = "{each}-{copy.name}"\n' for each in Counts._fields)
+        self._config.write_text(
+            f'[kafka]\nbootstrap_servers = "{self._servers}"\n{topics}[experiments.{EXPERIMENT}]'
         )
+        # The replays prove the counts of these two.
+        yield Cost("play", sum(counts), *run("play", self._config, self._folder)[1:])
+        yield Cost("record", sum(counts), *run("record", self._config, copy)[1:])
+        yield self._replay("replay, from record", counts, self._config, copy)
+        yield self._replay("replay, the topics", counts, self._config)
+
+    def evaluate(self, rows: int) -> Iterator[Cost]:
+        counts = write_recording(self._folder, rows, has_context=True)
+        policies = [f"--policy={name}" for name in ("random", "lin-ucb", "frozen:thompson")]
+        output, *cost = run("evaluate", self._config, self._folder, *policies, "--json")
+        result = json.loads(output)
+        require("evaluate", (result["rows"], result["clicks"]), counts)
+        yield Cost("evaluate, 3 policies", sum(counts), *cost)
+
+    def import_log(self, rows: int, log_format: str) -> Iterator[Cost]:
+        job, file = f"import {log_format}", self._scratch / "public.log"
+        counts = write_public_log(file, rows, log_format)
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            cost = run("import", log_format, file, folder)[1:]
+            lines = (Path(folder, f"{each}.jsonl").read_bytes().count(b"\n") for each in Counts._fields)
+            require(job, tuple(lines), counts)
+        yield Cost(job, sum(counts), *cost)
+
+    def simulate(self, rows: int) -> Iterator[Cost]:
+        days = max(rows // _VISITORS_A_DAY, 1)
+        output, *cost = run("simulate", f"--duration={days}d", "--runs=1", "--json")
+        require("simulate", json.loads(output)["visitors"], days * _VISITORS_A_DAY)
+        yield Cost("simulate, 3 policies", days * _VISITORS_A_DAY, *cost)
+
+    def _replay(self, job: str, counts: Counts, *arguments: Path) -> Cost:
+        output, *cost = run("replay", *arguments, "--json")
+        require(job, accepted(json.loads(output)["events"]), counts)
+        return Cost(job, sum(counts), *cost)
 
 
-def replay(scratch: Path, options: argparse.Namespace) -> None:
-    for suffix, rows in (
-        ("jsonl", options.rows),
-        ("parquet", options.rows // 4),
-        ("csv", options.rows // 12),
-    ):
-        events = apart(write_log, folder := scratch / suffix, rows, has_context=False, suffix=suffix)
-        measure(
-            f"replay of {rows:,} rows as {suffix}", "replay", folder / "bandit.toml", folder, events=events
-        )
+SMALL_ROWS = 1000
+# Each job with its usual number of impressions.
+USUAL: dict[str, tuple[Callable[[Jobs, int], Iterator[Cost]], int]] = {
+    "frames": (partial(Jobs.engine, as_dicts=False), 300_000),
+    "dicts": (partial(Jobs.engine, as_dicts=True), 100_000),
+    "jsonl": (partial(Jobs.replay, suffix="jsonl"), 400_000),
+    "parquet": (partial(Jobs.replay, suffix="parquet"), 300_000),
+    "csv": (partial(Jobs.replay, suffix="csv"), 300_000),
+    "kafka": (Jobs.kafka, 300_000),
+    "evaluate": (Jobs.evaluate, 100_000),
+    "obd": (partial(Jobs.import_log, log_format="obd"), 200_000),
+    "dsjson": (partial(Jobs.import_log, log_format="dsjson"), 50_000),
+    "simulate": (Jobs.simulate, 14 * _VISITORS_A_DAY),
+}
+_COLUMNS = "{:<24}{:>8}{:>8}{:>8}{:>14}{:>12}{:>10}{:>8}"
 
 
-def evaluate(scratch: Path, options: argparse.Namespace) -> None:
-    events = apart(write_log, folder := scratch / "large", options.rows, has_context=True)
-    flags = policy_flags(("random", "lin-ucb", "frozen:thompson"))
-    measure(
-        f"evaluate on {options.rows:,} rows",
-        "evaluate",
-        folder / "bandit.toml",
-        folder,
-        *flags,
-        events=events,
+def describe(small: Cost, usual: Cost, large: Cost) -> str:
+    usual_s, large_s = (
+        (each.cpu_s - small.cpu_s) / (each.events - small.events or 1) for each in (usual, large)
+    )
+    return _COLUMNS.format(
+        large.job,
+        *(f"{each.cpu_s:.2f}" for each in (small, usual, large)),
+        *(f"{large.events:,}", f"{large.events / large.cpu_s:,.0f}", large.peak_mib or ""),
+        f"{large_s / usual_s:.1f}" if usual_s > 0 else "",
     )
 
 
-def kafka(scratch: Path, options: argparse.Namespace) -> None:
-    from bandit_worker.kafka.local import LocalKafka
-    from tests.support.deployment import Deployment
-
-    workload, experiments = Workload(options.rows // 3), {EXPERIMENT: {}}
-    (scratch / "kafka").mkdir()
-    with (
-        LocalKafka(scratch / "kafka") as broker,
-        Deployment(scratch, broker.address, experiments) as site,
-        Deployment(scratch, broker.address, experiments) as empty,
-    ):
-        site.create_inputs(workload.partitions, workload.partitions)
-        topics = {"impressions": site.kafka.impressions_topic, "clicks": site.kafka.clicks_topic}
-        workload.clicks = apart(workload.load, broker.address, topics, "lz4")
-        measure("record", "record", site.file, scratch / "recorded", events=workload.events)
-        size = sum(path.stat().st_size for path in (scratch / "recorded").rglob("*.parquet"))
-        print(f"the recording: {workload.events:,} events, {size / workload.events:.0f} bytes each")
-        measure("replay of that", "replay", site.file, scratch / "recorded", events=workload.events)
-        measure("replay of the topics", "replay", site.file, events=workload.events)
-        events = apart(write_log, scratch / "played", PLAYED_ROWS, has_context=False)
-        measure("play", "play", empty.file, scratch / "played", events=events)
-
-
-def intervals(_scratch: Path, options: argparse.Namespace) -> None:
-    for name, world in WORLDS.items():
-        held = coverage(world, options.runs, seed=1)
-        print(f"{name}: " + ", ".join(f"{key} {np.mean(each):.1%}" for key, each in held.items()), flush=True)
-
-
-def main() -> None:
-    parts = {part.__name__: part for part in (example, replay, evaluate, kafka, intervals)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--rows", type=int, default=12_000_000)
-    parser.add_argument("--runs", type=int, default=1000)
-    parser.add_argument("--obd", type=Path)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        parts[options.part](Path(scratch), options)
+def main(*names: str, quick: bool = False) -> None:
+    """With `quick`, only the small input: it shows that everything runs and counts."""
+    print(_COLUMNS.format("", "small", "usual", "large", "large events", "events/s", "peak MiB", "growth"))
+    with ExitStack() as stack:
+        jobs = Jobs(stack)
+        for job, rows in map(USUAL.__getitem__, names or USUAL):
+            small = list(job(jobs, SMALL_ROWS))
+            if not quick:  # the first run may have compiled
+                small = list(job(jobs, SMALL_ROWS))
+            larger = [small if quick else list(job(jobs, size)) for size in (rows, 10 * rows)]
+            for costs in zip(small, *larger, strict=True):
+                print(describe(*costs), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
