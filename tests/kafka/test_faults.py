@@ -5,7 +5,7 @@ import random
 import signal
 import time
 from contextlib import ExitStack
-from threading import Thread
+from threading import Event, Thread
 
 import psutil
 import pytest
@@ -36,16 +36,19 @@ class Feeder(Thread):
 
     def __init__(self, site, traffic):
         super().__init__(daemon=True)
-        self.site, self.traffic, self.pause_s = site, traffic, 0.15
+        self.site, self.traffic, self._is_finishing = site, traffic, Event()
         self.start()
 
     def run(self):
-        for sends in self.traffic.slices(2 * MINUTE):
+        slices = iter(self.traffic.slices(2 * MINUTE))
+        for sends in slices:
             self.site.produce(sends)
-            time.sleep(self.pause_s)
+            if self._is_finishing.wait(0.15):
+                break
+        self.site.play(Traffic([send for sends in slices for send in sends]))
 
     def finish(self):
-        self.pause_s = 0
+        self._is_finishing.set()
         self.join(120)
         self.site.await_counts(self.traffic.expected(), timeout=120)
 
