@@ -1,36 +1,127 @@
-"""The manual's examples work, and its links lead somewhere."""
+"""The manual's examples work, its links lead somewhere, and a test runs each of its commands."""
 
+import argparse
+import ast
+import json
 import re
-import subprocess
+import runpy
+import shlex
 import sys
+import time
 import tomllib
-from pathlib import Path
+from importlib.util import find_spec
 
+import polars as pl
 import pytest
 
 from bandit_worker import Config
+from bandit_worker.cli.arguments import make_parser
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.policy import Policy
-from tests.support.deployment import eventually
+from tests.support.deployment import eventually, to_toml
+from tests.support.manifests import kubernetes_objects
+from tests.support.manual import PAGES, ROOT, blocks, commands_on, output_of, prose, python_on, typed
+from tests.support.traffic import Send
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("examples/**/*.md")]
+COMMANDS = sorted({command for page in PAGES for command in commands_on(page)})
+SIMULATIONS = [each for each in COMMANDS if each.startswith("bandit-worker simulate")]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+class ParsedError(Exception):
+    pass
 
 
-def run_python(page, folder):
-    (program,) = blocks(page, "python")
-    return subprocess.run(
-        [sys.executable, "-c", program], cwd=folder, capture_output=True, text=True, check=True
-    ).stdout
+def check_make(words, request):
+    output_of([request.getfixturevalue("program")("make"), "--dry-run", *words[1:]], ROOT)
+
+
+def check_pip(words, _request):
+    known = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = re.fullmatch(r"(?:\.|path/to/bandit-worker)(?:\[(.*)\])?", words[-1])[1]
+    assert not extras or set(extras.split(",")) <= known.keys()
+
+
+def check_benchmark(words, request):
+    """Runs it as far as its arguments."""
+    name, parse = words[2], argparse.ArgumentParser.parse_args
+    if find_spec(name).submodule_search_locations:
+        name += ".__main__"
+    if "parse_args(" not in find_spec(name).loader.get_source(name):
+        assert words[3:] == []
+        return
+
+    def stop(parser, *given):
+        raise ParsedError(parse(parser, *given))
+
+    patch = request.getfixturevalue("monkeypatch")
+    patch.setattr(argparse.ArgumentParser, "parse_args", stop)
+    patch.setattr(sys, "argv", words[2:])
+    patch.delitem(sys.modules, name, raising=False)
+    with pytest.raises(ParsedError):
+        runpy.run_module(name, run_name="__main__")
+
+
+def check_paths(words, _request):
+    assert all((ROOT / word).exists() for word in words if word.startswith(("deploy/", ".ci/")))
+
+
+def check_kubectl(words, request):
+    kubectl = request.getfixturevalue("program")("kubectl")
+    output_of([kubectl, *words[1:], "--help"], ROOT)  # it checks the options, and connects to nothing
+    check_paths(words, request)
+    for kind, name in re.findall(r"\b(service|deployment)/(\S+)", " ".join(words)):
+        assert kubernetes_objects(kubectl)[kind.title()]["metadata"]["name"] == name
+
+
+def check_synopsis(words, _request):
+    make_parser().parse_args(words[1:])
+
+
+# What no test runs, with the reason, and what is checked instead.
+NOT_RUN = {
+    r"\.ci/run": ("It is what runs these tests.", check_paths),
+    r"make (test|lint)": ("CI runs it.", check_make),
+    r"make (demo|schemas|deploy-files)": (
+        "It writes into the checkout. Tests run what it calls.",
+        check_make,
+    ),
+    r"make (benchmark|soak|rehearse)": ("It takes minutes.", check_make),
+    r"python -m benchmarks\b[^\[]*": ("It takes minutes, on a quiet machine.", check_benchmark),
+    r"pip install \S+": ("It takes minutes. `make rehearse` installs the package.", check_pip),
+    r"docker (build|run|compose) .*": ("It needs a container engine. See tests/deploy.", check_paths),
+    r"kubectl (create|apply|port-forward|rollout) .*": ("It needs a cluster.", check_kubectl),
+    r"docker-compose config|kubectl kustomize": ("It names what tests/deploy does.", check_paths),
+    r"bandit-worker \w+ .*\b(CONFIG|RECORDING)\b.*": ("It has placeholders.", check_synopsis),
+}
+
+
+@pytest.fixture(scope="module")
+def calls():
+    """Each function that a test calls with a literal first argument, and that argument."""
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("tests/**/test_*.py"))
+    return {
+        (node.func.id, node.args[0].value)
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+        if node.args and isinstance(node.args[0], ast.Constant)
+    }
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_is_run_by_a_test_or_has_a_reason_not_to_be(command, calls, request):
+    run = [each for function, each in calls if function == "typed"]
+    is_named = len(command.split()) == 2 and any(each.startswith(f"{command} ") for each in run)
+    if command in run + SIMULATIONS or is_named:  # as in "see `bandit-worker check`"
+        return
+    checks = [check for pattern, (_, check) in NOT_RUN.items() if re.fullmatch(pattern, command)]
+    assert checks, f"Run it in a test with typed({command!r}), or add it to NOT_RUN."
+    checks[0](shlex.split(command), request)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_resolve_and_configs_load(page):
+def test_a_page_has_no_broken_link_config_or_option_and_no_untested_python(page, calls):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target
@@ -39,6 +130,10 @@ def test_links_resolve_and_configs_load(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
     for text in blocks(page, "toml"):
         Config.from_table({"experiments": {"x": {}}} | tomllib.loads(text))
+    subcommands = make_parser()._subparsers._group_actions[0].choices
+    for name, rest in re.findall(rf"`({'|'.join(subcommands)}) ([^`]+)`", prose(page)):
+        assert set(re.findall(r"--[\w-]+", rest)) <= subcommands[name]._option_string_actions.keys()
+    assert not blocks(page, "python") or ("python_on", page.relative_to(ROOT).as_posix()) in calls
 
 
 def test_the_config_page_has_every_key_and_its_numeric_default():
@@ -54,14 +149,64 @@ def test_the_example_messages_are_valid():
     assert Policy.model_validate_json(blocks("docs/policies.md", "json")[0]).version == 42
 
 
+def run_python(program, folder):
+    return output_of([sys.executable, "-c", program], folder)
+
+
 def test_the_engine_example(tmp_path):
     (tmp_path / "bandit.toml").write_text("[experiments.home-banner]")
-    assert run_python("docs/commands.md", tmp_path) == "1 a\n"
+    assert run_python(python_on("docs/commands.md"), tmp_path) == "1 a\n"
 
 
 def test_the_selector_example(deploy, tmp_path):
     site = deploy(experiments={"home-banner": {"arms": ["a", "b"]}}).create_inputs()
     (tmp_path / "bandit.toml").write_text(site.file.read_text())
     site.start()
-    run_python("docs/serving.md", tmp_path)
+    run_python(python_on("docs/serving.md"), tmp_path)
     eventually(lambda: [each["accepted"] for each in site.status()["events"].values()] == [3, 1])
+
+
+@pytest.mark.parametrize("command", [each for each in SIMULATIONS if each != "bandit-worker simulate"])
+def test_a_simulation(command, tmp_path):
+    assert output_of(typed(command, "--runs", 1), tmp_path)
+
+
+def test_the_guide_then_a_recording_and_a_deployment_from_it(deploy, program, tmp_path):
+    def run(arguments):
+        return output_of(arguments, tmp_path)
+
+    def start(arguments):
+        return site.start(command=arguments, options={"cwd": tmp_path}).wait_until_ready()
+
+    def await_counts(*expected):
+        eventually(lambda: tuple(each["accepted"] for each in site.status()["events"].values()) == expected)
+
+    run(typed("python3 -m venv .venv && . .venv/bin/activate"))
+    guide = tomllib.loads(blocks("docs/getting-started.md", "toml")[0])
+    del guide["kafka"]["bootstrap_servers"]
+    site = deploy(**guide).create_inputs()
+    (tmp_path / "bandit.toml").write_text(to_toml(site.table))
+    lines = blocks("docs/getting-started.md", "text")[0].splitlines()
+    view, click = (json.loads(line.split(maxsplit=1)[1]) | {"ts": int(time.time() * 1000)} for line in lines)
+    site.produce([Send(0, "impressions", view, 0), Send(0, "clicks", click, 0)])
+    assert run(typed("bandit-worker check bandit.toml")).endswith("Ready to run.\n")
+    worker = start(typed("bandit-worker run bandit.toml"))
+    await_counts(1, 1)
+    assert re.search(r"autumn +100.0% +1 +1 ", run(typed("bandit-worker status bandit.toml")))
+    assert run_python(python_on("docs/getting-started.md"), tmp_path).startswith("autumn 1.0 ")
+    worker.stop()
+    (tmp_path / "rules.yml").symlink_to(ROOT / "deploy/prometheus/rules.yml")
+    (tmp_path / "prometheus.yml").write_text(blocks("docs/getting-started.md", "yaml")[0])
+    run([program("promtool"), "check", "config", "prometheus.yml"])
+
+    run(typed("bandit-worker record bandit.toml last-week --since 7d"))
+    run_python(python_on("docs/recordings.md"), tmp_path)
+    site.rewrite(kafka={"group": f"{site.kafka.group}-new"})
+    for name in ("changed.toml", "new.toml"):
+        (tmp_path / name).write_text(to_toml(site.table))
+    run(typed("bandit-worker replay changed.toml last-week --rows joined.parquet"))
+    assert pl.read_parquet(tmp_path / "joined.parquet").select("arm", "reward").rows() == [("autumn", 1)]
+    run(typed("bandit-worker replay new.toml last-week --deploy"))
+    site.produce([Send(0, "impressions", view | {"request_id": "r-18"}, 0)])
+    start(typed("bandit-worker run new.toml"))
+    await_counts(2, 1)

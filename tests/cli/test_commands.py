@@ -11,7 +11,8 @@ import sys
 import pytest
 
 from bandit_worker.kafka.local import free_ports
-from tests.support.deployment import COMMAND, cli
+from tests.support.deployment import cli
+from tests.support.manual import output_of, typed
 
 
 @pytest.fixture
@@ -68,32 +69,31 @@ def test_replay_shows_names_as_text_and_says_which_lines_are_invalid(config, tmp
     assert json.loads(cli("replay", config, tmp_path, "--json").stdout)["events"]["impressions"]["read"] == 2
 
 
-def check_demo(result, plot):
-    assert result.returncode == 0, result.stderr
-    lost, even = map(int, re.search(r"lost (\d+) clicks .* would have lost (\d+)", result.stdout).groups())
+def check_demo(output, plot):
+    lost, even = map(int, re.search(r"lost (\d+) clicks .* would have lost (\d+)", output).groups())
     assert lost < even
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_demo_runs_through_kafka_and_cleans_up(java, tmp_path):
     (tmp_path / "tmp").mkdir()
-    result = cli("demo", cwd=tmp_path, timeout=240, TMPDIR=str(tmp_path / "tmp"))
-    check_demo(result, tmp_path / "bandit-demo.png")
-    assert ("in-process" not in result.stdout, list((tmp_path / "tmp").iterdir())) == (True, [])
+    output = output_of(typed("bandit-worker demo"), tmp_path, TMPDIR=str(tmp_path / "tmp"))
+    check_demo(output, tmp_path / "bandit-demo.png")
+    assert ("in-process" not in output, list((tmp_path / "tmp").iterdir())) == (True, [])
 
 
 def test_without_java_the_demo_runs_in_process_and_says_so(tmp_path):
-    result = cli("demo", "--seconds", "12", cwd=tmp_path, PATH=str(tmp_path))
-    check_demo(result, tmp_path / "bandit-demo.png")
-    assert "needs Java" in result.stdout
-    assert "Running in-process" in result.stdout
+    output = output_of(typed("bandit-worker demo", "--seconds", 12), tmp_path, PATH=str(tmp_path))
+    check_demo(output, tmp_path / "bandit-demo.png")
+    assert "needs Java" in output
+    assert "Running in-process" in output
 
 
 def test_the_local_kafka_serves_until_it_is_stopped(java, config, tmp_path):
     (tmp_path / "tmp").mkdir()
     environment = os.environ | {"TMPDIR": str(tmp_path / "tmp")}
     with subprocess.Popen(
-        [*COMMAND, "kafka", "--port", "0"], stdout=subprocess.PIPE, text=True, env=environment
+        typed("bandit-worker kafka", "--port", 0), stdout=subprocess.PIPE, text=True, env=environment
     ) as process:
         try:
             host, port = re.search(r"(127\.0\.0\.1):(\d+)", process.stdout.readline()).groups()

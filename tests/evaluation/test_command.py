@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -13,9 +12,8 @@ from bandit_worker import BanditError, Config, evaluate
 from bandit_worker.cli import watching
 from bandit_worker.evaluation.arm_features import for_arms, read_arm_features
 from bandit_worker.evaluation.report import render_report
-from bandit_worker.recordings.obd import import_obd
-from tests.support.deployment import cli
 from tests.support.events import click, shown
+from tests.support.manual import output_of, python_on, typed
 from tests.support.recordings import joined_rows, replay
 
 MANUAL = Path(__file__).parents[2] / "docs/evaluate.md"
@@ -30,18 +28,21 @@ def written(folder, seconds):
 
 
 def test_the_worked_example_of_the_docs(shared, tmp_path):
-    import_obd(shared / "data/obd/random/all/all.csv", tmp_path / "zozo")
+    (tmp_path / "obp").mkdir()
+    (tmp_path / "obp/dataset").symlink_to(shared / "data")
+    output_of(typed("bandit-worker import obd obp/dataset/obd/random/all/all.csv zozo"), tmp_path)
     assert (tmp_path / "zozo/item_context.csv").exists()
     assert len(Config.load(tmp_path / "zozo/bandit.toml").experiments["obd"].features) == 4
-    page = MANUAL.read_text().replace("\\\n", "")
-    command = shlex.split(re.search(r"^bandit-worker (evaluate zozo.*)", page, re.MULTILINE)[1])
-    done = cli(*command, "--json", "--truth", "random=0.004", cwd=tmp_path)
-    result = json.loads(done.stdout)
+    command = typed(
+        "bandit-worker evaluate zozo/bandit.toml zozo --batch-size 10 --report zozo.html --policy "
+        "frozen:lin-ucb --policy lin-ucb --policy frozen:logistic-ucb --policy logistic-ucb --policy random"
+    )
+    result = json.loads(output_of([*command, "--json", "--truth", "random=0.004"], tmp_path))
     assert (result["logged"]["value"], result["clicks"]) == (0.0038, 38)
     assert {each["verdict"] for each in result["candidates"]} == {"cannot tell"}
     assert result["candidates"][-1]["estimates"]["ipw"]["relative_error"] == pytest.approx(0.05)
     assert result["reward_model"]["loss"] < 1.01 * result["reward_model"]["constant_loss"]
-    assert result["verdict"] in page
+    assert result["verdict"] in MANUAL.read_text()
     assert result["verdict"] in (tmp_path / "zozo.html").read_text()
 
 
@@ -50,7 +51,7 @@ def test_the_python_example_of_the_docs(tmp_path, monkeypatch, capsys):
     (tmp_path / "bandit.toml").write_text("[experiments.x]")
     monkeypatch.chdir(tmp_path)
     with threadpool_limits(1):
-        exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
+        exec(python_on("docs/evaluate.md"))
     assert capsys.readouterr().out.startswith("Better than the logged policy: learning. Worse than")
 
 
@@ -91,8 +92,16 @@ def test_a_file_of_the_arms_features_is_read_as_people_save_it(tmp_path):
 
 @pytest.mark.parametrize("cell", ["1,200", "$5", "5 €", "12%", "(5)", "5-", "USD 5", "1.200.000"])
 def test_an_arm_feature_of_oddly_spelled_numbers_is_not_taken_for_categories(tmp_path, cell):
-    (tmp_path / "item_context.csv").write_text(f"arm;size;price\na;4XL;{cell}\nb;5XL;{cell}\n", "utf-8")
+    (tmp_path / "item_context.csv").write_text(f"arm|size|price\na|4XL|{cell}\nb|5XL|{cell}\n", "utf-8")
     with pytest.raises(BanditError, match=r"line 2: price .* plain number"):
+        read_arm_features(tmp_path)
+
+
+def test_a_point_in_a_semicolon_file_is_a_fraction_only_if_its_column_shows_that(tmp_path):
+    (tmp_path / "item_context.csv").write_text("arm;stock\na;1.500\nb;0.125\n")
+    assert read_arm_features(tmp_path)["stock"].to_list() == [1.5, 0.125]
+    (tmp_path / "item_context.csv").write_text("arm;stock\na;1.500\nb;125\n")
+    with pytest.raises(BanditError, match=r"line 2: stock .* thousands or a fraction"):
         read_arm_features(tmp_path)
 
 

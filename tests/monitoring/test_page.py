@@ -9,8 +9,9 @@ import urllib.request
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.deployment import COMMAND, eventually
+from tests.support.deployment import eventually
 from tests.support.events import batch
+from tests.support.manual import typed
 from tests.support.traffic import Send
 
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
@@ -89,7 +90,7 @@ def test_a_worker_without_the_learner_shows_everything_and_keeps_it_up_to_date(d
 
 
 def test_the_demo_prints_the_address_and_can_keep_running(page, tmp_path):
-    command = [*COMMAND, "demo", "--in-process", "--seconds", "2", "--keep-running"]
+    command = typed("bandit-worker demo --keep-running", "--in-process", "--seconds", 2)
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as demo:
         try:
             line = next(line for line in demo.stdout if "Ctrl-C" in line)

@@ -7,21 +7,25 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
+from threading import Barrier
 
 import pytest
 
 from bandit_worker import Config, Selector
 from bandit_worker.errors import SelectionError
 from bandit_worker.kafka.local import free_ports
+from bandit_worker.kafka.writer import KafkaWriter
 from bandit_worker.messages.events import Click
 from bandit_worker.serving import link
 from bandit_worker.serving.outgoing import EventWriter
 from tests.conftest import skip_outside_ci
-from tests.support.deployment import COMMAND, cli, eventually
+from tests.support.deployment import cli, eventually
 from tests.support.events import settled
+from tests.support.manual import output_of, typed
 
 ROOT = Path(__file__).parents[2]
 CONTEXTUAL = {
@@ -84,6 +88,13 @@ def test_forked_children_send_their_own_events_and_exit_delivers_them(deploy):
     assert len(ids) == len(set(ids)) == 250
 
 
+def test_a_writer_can_connect_while_another_is_stuck_connecting_as_it_is_after_a_fork(monkeypatch):
+    both_connecting, kafka = Barrier(2, timeout=10), Config.from_table({"experiments": {"x": {}}}).kafka
+    monkeypatch.setattr(KafkaWriter, "_open", lambda *_: both_connecting.wait())
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(lambda _: KafkaWriter(kafka)._plain, range(2))) == {0, 1}
+
+
 def test_without_kafka_it_keeps_its_policy_and_a_bounded_queue(monkeypatch):
     monkeypatch.setattr(link, "MAX_QUEUED_BYTES", 10_000)
     config = Config.from_table(
@@ -121,9 +132,9 @@ def request(port, path, body=None, **headers):
 
 
 @contextmanager
-def running(command, port, ready_path, **environment):
+def running(command, folder, port, ready_path, **environment):
     with subprocess.Popen(
-        command, env=os.environ | environment, stderr=subprocess.PIPE, text=True
+        command, cwd=folder, env=os.environ | environment, stderr=subprocess.PIPE, text=True
     ) as process:
         try:
             eventually(lambda: process.poll() is not None or request(port, ready_path)[0] == 200)
@@ -134,10 +145,14 @@ def running(command, port, ready_path, **environment):
     assert "Traceback" not in log
 
 
+def as_bandit_toml(site):
+    """Returns the folder that it is in."""
+    return shutil.copyfile(site.file, site.file.with_name("bandit.toml")).parent
+
+
 def serving(site, port, **environment):
-    return running(
-        [*COMMAND, "serve", site.file], port, "/readyz", BANDIT_SERVE__PORT=str(port), **environment
-    )
+    command, folder = typed("bandit-worker serve bandit.toml"), as_bandit_toml(site)
+    return running(command, folder, port, "/readyz", BANDIT_SERVE__PORT=str(port), **environment)
 
 
 def test_serve_decides_takes_rewards_and_refuses_bad_requests(deploy):
@@ -190,14 +205,14 @@ def test_serve_needs_a_token_off_loopback_and_then_checks_it(deploy):
 
 def test_the_example_shop_learns_from_its_visitors(deploy):
     config = Config.load(ROOT / "examples/shop/bandit.toml")
-    site, (port,) = (
-        deploy(
-            experiments=config.model_dump(mode="json", exclude_defaults=True)["experiments"]
-        ).create_inputs(),
-        free_ports(1),
-    )
-    site.start().wait_until_ready()
-    with running([sys.executable, ROOT / "examples/shop/shop.py", site.file, str(port)], port, "/style.css"):
+    site = deploy(experiments=config.model_dump(mode="json", exclude_defaults=True)["experiments"])
+    (port,), folder = free_ports(1), as_bandit_toml(site)
+    shutil.copy(ROOT / "examples/shop/shop.py", folder)
+    worker = site.start(command=typed("bandit-worker run bandit.toml"), options={"cwd": folder})
+    output_of(typed("mkdir -p empty && touch empty/impressions.jsonl empty/clicks.jsonl"), folder)
+    output_of(typed("bandit-worker play bandit.toml empty"), folder)
+    worker.wait_until_ready()
+    with running(typed("python shop.py bandit.toml", port), folder, port, "/style.css"):
 
         def visit(weather, wanted):
             links = dict(
