@@ -1,127 +1,90 @@
-"""Drains one backlog through the whole worker and through the hand-written loop, on one core each.
+"""Drains the same backlog through the whole worker and through a peer, in turns, on one core each."""
 
-Linux only. The broker and this script share the first core; each contender has the last to itself.
-"""
-
-import argparse
 import json
-import os
-import re
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
+from benchmarks.rig import TIMEOUT_S, Rig, python_on, spread
+from benchmarks.workload import Workload
 
-from bandit_worker.config import Config
-from bandit_worker.formats.manifest import TALLY_KEY
-from bandit_worker.kafka.local import LocalKafka
-from bandit_worker.kafka.store import KafkaStore
-from bandit_worker.kafka.topics import TopicPlan, create_topics
-from bandit_worker.messages.status import Tally
-from bandit_worker.runtime.published import Published
-from benchmarks.workload import BATCHES, EXPERIMENT, Workload
-
-CORES = sorted(os.sched_getaffinity(0))
-ON_OWN_CORE = ["taskset", "-c", str(CORES[-1]), sys.executable]
-TIMEOUT_S = 300
+PEERS = Path(__file__).with_name("peers")
+HAND_LOOP = PEERS / "hand_loop.py"
+BATCHES = {
+    "16 KB batches": Workload(),
+    "1 MB lz4 batches": Workload(batches="lz4"),
+    "batches of two": Workload(batches="tiny"),
+}
+# Each with what the hand loop must be told, to do the same job.
+SHAPES = {
+    "ISO timestamps": (Workload(iso_times=True), "iso"),
+    "mapped nested fields": (Workload(nested=True), "nested"),
+    "1 KB events": (Workload(2_000_000, padded=True), "plain"),
+    "1% bad records": (Workload(bad_share=0.01), "plain"),
+    "50% clicked": (Workload(3_000_000, click_rate=0.5), "plain"),
+    "64 partitions": (Workload(partitions=64), "plain"),
+    "1,000 experiments of 5 arms": (Workload(experiments=1000, arms=5), "experiments"),
+    "5,000 arms": (Workload(arms=5000), "plain"),
+    "lz4 batches of two": (Workload(2_000_000, batches="tiny-lz4"), "plain"),
+}
 
 
 class Result(NamedTuple):
     events_per_second: float
-    peak_mib: int
+    peak_mib: float
 
 
-def write_config(folder: Path, servers: str, topics: dict[str, str], group: str) -> Path:
-    path = folder / f"{group}.toml"
-    path.write_text(
-        f'[kafka]\nbootstrap_servers = "{servers}"\ngroup = "{group}"\npolicies_topic = "{group}-policies"\n'
-        f'impressions_topic = "{topics["impressions"]}"\nclicks_topic = "{topics["clicks"]}"\n'
-        f"[metrics]\nport = 0\n[experiments.{EXPERIMENT}]\n"
-    )
-    return path
+def time_worker(rig: Rig, topics, workload: Workload, policy="adaptive") -> Result:
+    """From its assignment until it has published policies that include every event."""
+    counts = workload.counts
+    with rig.group(topics, workload.config(policy)) as group:
+        group.start()
+        started = time.perf_counter()
+        group.wait_for_counts(*counts)
+        result = Result(sum(counts) / (time.perf_counter() - started), *group.mib("VmHWM"))
+        group.check_totals(workload)
+    return result
 
 
-def time_worker(config: Path, workload: Workload) -> Result:
-    """From its assignment until it has published a policy that includes every event."""
-    kafka = Config.load(config).kafka
-    command = [*ON_OWN_CORE, "-m", "bandit_worker", "run", str(config)]
-    with KafkaStore(kafka) as store, psutil.Popen(command, stderr=subprocess.PIPE, text=True) as worker:
-        try:
-            if not any("Working on" in line for line in worker.stderr):
-                raise RuntimeError("The worker did not start.")
-            started, events = time.perf_counter(), Tally().events
-            tallies = Published(store, kafka.status_topic)
-            while (events.impressions.accepted, events.clicks.accepted) != (
-                workload.impressions,
-                workload.clicks,
-            ):
-                if time.perf_counter() > started + TIMEOUT_S or worker.poll() is not None:
-                    raise RuntimeError(f"The worker's counts are not exact: {events}")
-                time.sleep(0.03)
-                if TALLY_KEY in tallies.refresh():
-                    events = Tally.model_validate_json(tallies.highest[TALLY_KEY].value).events
-            seconds = time.perf_counter() - started
-            peak_kib = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{worker.pid}/status").read_text())[1]
-        finally:
-            worker.terminate()
-    return Result(workload.events / seconds, int(peak_kib) // 1024)
-
-
-def time_peer(script: Path, servers: str, topics: dict[str, str], workload: Workload) -> Result:
-    command = [*ON_OWN_CORE, str(script), servers, *topics.values(), str(workload.events)]
-    report = json.loads(subprocess.run(command, check=True, capture_output=True, timeout=TIMEOUT_S).stdout)
-    if report["impressions"] != workload.impressions:
-        raise RuntimeError(f"The peer missed impressions: {report}")
+def time_peer(rig: Rig, topics, workload: Workload, script: Path, *arguments: str) -> Result:
+    command = [*python_on(), str(script), rig.servers, *topics.values(), str(workload.events), *arguments]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=TIMEOUT_S).stdout
+    report = json.loads(output.splitlines()[-1])
+    # A loop that reads partitions out of step may forget an impression before its click comes.
+    if report["impressions"] != workload.counts[0] or not 0 < report["clicks"] <= workload.counts[1]:
+        raise RuntimeError(f"{script.name} counted wrongly: {report}")
     return Result(report["events_per_second"], report["peak_mib"])
 
 
-def describe(results: list[Result]) -> str:
-    rate = statistics.median(each.events_per_second for each in results)
-    return f"{rate:>9,.0f} events/s, {max(each.peak_mib for each in results):>4} MiB"
+def compare(name: str, pairs: list[tuple[Result, Result]]) -> None:
+    sides = (
+        f"{side} {statistics.median(each.events_per_second for each in results):>9,.0f}/s "
+        f"{max(each.peak_mib for each in results):>5,.0f} MiB"
+        for side, results in zip(("peer", "worker"), zip(*pairs, strict=True), strict=True)
+    )
+    ratios = [ours.events_per_second / theirs.events_per_second for theirs, ours in pairs]
+    print(f"{name:28}", *sides, f"ratio {spread(ratios, '.2f')}", sep="   ", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--impressions", type=int, default=4_000_000)
-    parser.add_argument("--batches", nargs="+", choices=BATCHES, default=["16k"])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peer", type=Path, default=Path(__file__).with_name("hand_loop.py"))
-    options = parser.parse_args()
-    os.sched_setaffinity(0, CORES[:1])
-    with tempfile.TemporaryDirectory() as scratch, LocalKafka(Path(scratch, "kafka")) as broker:
-        for batches in options.batches:
-            topics = {stream: f"{batches}-{stream}" for stream in ("impressions", "clicks")}
-            configs = [
-                write_config(Path(scratch), broker.address, topics, f"{batches}-{n}")
-                for n in range(options.rounds)
-            ]
-            workload = Workload(options.impressions)
-            with KafkaStore(Config.load(configs[0]).kafka) as store:
-                create_topics(store, dict.fromkeys(topics.values(), TopicPlan(workload.partitions, {})))
-            # In a process of its own, or the contenders would inherit its peak memory.
-            with ProcessPoolExecutor(1) as loader:
-                workload.clicks = loader.submit(workload.load, broker.address, topics, batches).result()
-            peer, worker = [], []
-            for config in configs:
-                peer.append(time_peer(options.peer, broker.address, topics, workload))
-                worker.append(time_worker(config, workload))
-            ratios = [
-                ours.events_per_second / theirs.events_per_second
-                for ours, theirs in zip(worker, peer, strict=True)
-            ]
-            print(f"{workload.events:,} events in {batches} batches")
-            print(f"  hand loop {describe(peer)}\n  worker    {describe(worker)}")
-            print(
-                f"  ratio     {statistics.median(ratios):.2f} (from {min(ratios):.2f} to {max(ratios):.2f})",
-                flush=True,
-            )
+def race(rig: Rig, name: str, workload: Workload, *peer: str | Path, policy="adaptive") -> None:
+    workload = rig.sized(workload)
+    with rig.loaded(workload) as topics:
+        pairs = [
+            (time_peer(rig, topics, workload, *peer), time_worker(rig, topics, workload, policy))
+            for _ in range(rig.rounds)
+        ]
+    compare(name, pairs)
 
 
-if __name__ == "__main__":
-    main()
+def batches(rig: Rig, hand_loop: Path = HAND_LOOP) -> None:
+    """The worker against a hand loop, for three sizes of batch."""
+    for name, workload in BATCHES.items():
+        race(rig, name, workload, hand_loop)
+
+
+def shapes(rig: Rig) -> None:
+    """The worker against a hand loop that does the same job, for other kinds of traffic."""
+    for name, (workload, job) in SHAPES.items():
+        race(rig, name, workload, HAND_LOOP, job)

@@ -10,6 +10,8 @@ from bandit_worker.formats.shuffle import HeldLetter
 SOURCE = table_type("announced", "mark", "progress", "newest", "heard", "caught_up")
 STRAY = table_type("id_low", "first_offset", "expiry")
 STORED_ENTRY = table_type("id_low", "arm", "time", "id_high", "expiry_s", "window_ms", "position", "flags")
+"""For a note about an impression, `arm` holds at least the low 30 bits of that impression's `id_low`."""
+STORED_REWARD_BITS, STORED_HOLDOUT, STORED_CLICKED, STORED_NOTE = 3, 4, 8, 16
 
 
 class Bookmark(msgspec.Struct):

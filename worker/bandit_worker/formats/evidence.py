@@ -81,6 +81,8 @@ class Evidence(msgspec.Struct, tag="evidence"):
     clicks: Table
     names: ArmNames
     samples: Samples = msgspec.field(default_factory=Samples.none)
+    is_caught_up: bool = True
+    """Whether every input partition had been read to its end."""
 
 
 class Tick(msgspec.Struct, tag="tick"):

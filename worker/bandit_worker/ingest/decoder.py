@@ -18,8 +18,8 @@ from bandit_worker.ingest.extract import DEFERRED, VALID, Experiments, Extracted
 from bandit_worker.ingest.features import feature_field, plain_context
 from bandit_worker.ingest.kinds import KindSorter
 from bandit_worker.ingest.layout import Layout
+from bandit_worker.ingest.names import token_text
 from bandit_worker.ingest.records import Records, Rows
-from bandit_worker.ingest.tokens import token_text
 from bandit_worker.ingest.validate import InvalidRecordError, validate
 from bandit_worker.limits import MAX_ARMS_IN_ALL
 from bandit_worker.messages.dead_letter import LONGEST_KEY, LONGEST_VALUE, DeadLetter, Payload

@@ -15,13 +15,14 @@ from bandit_worker.columns.kernel import (
     kernel,
     table_type,
 )
+from bandit_worker.columns.objects import NULL, as_float
 from bandit_worker.columns.slices import Slices
 from bandit_worker.config import Config
 from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, NO_VERSION, RESTRICTED, REWARD_CODES
 from bandit_worker.ingest.features import FeatureTables, feature_field, read_features
 from bandit_worker.ingest.layout import Layout
+from bandit_worker.ingest.names import SCRATCH_BYTES, hash_name
 from bandit_worker.ingest.times import DECLINED, token_time
-from bandit_worker.ingest.tokens import NULL, SCRATCH_BYTES, TOKEN, as_float, hash_name, read_leaves
 from bandit_worker.limits import MAX_ID_PARTS
 from bandit_worker.messages.events import Stream
 from bandit_worker.units import MINUTE, micros
@@ -73,21 +74,19 @@ class Extractor:
 
     def __init__(self, stream: Stream, layout: Layout, experiments: Experiments) -> None:
         self._stream, self._layout, self._experiments = stream, layout, experiments
-        # Leaf -1 is one token past the real ones, and stays null.
         fields = (*_FIELDS, *map(feature_field, experiments.features.names))
         self._leaves = np.full((len(fields), MAX_ID_PARTS + 1), -1)
         for index, field in enumerate(fields):
             parts = layout.leaves.get(field, [])
             self._leaves[index, : len(parts)] = parts
-        self._tokens = np.zeros(len(layout.gaps) + 1, TOKEN)
         self._scratch = np.empty(SCRATCH_BYTES, np.uint8)
 
     def extract(self, values: Slices, record_times: Ints, now: int) -> Extracted:
-        data = self._layout.flatten(values)
+        records, data = self._layout.flatten(values)
         rows = np.zeros(len(values), IMPRESSION_ROW if self._stream == "impressions" else CLICK_ROW)
         rows["time"] = record_times
         notes = np.zeros(len(values), NOTE)
-        shared = (data, self._layout.gaps, self._leaves, self._tokens, self._scratch, now, rows, notes)
+        shared = (data, records, self._leaves, self._scratch, now, rows, notes)
         if self._stream == "clicks":
             _extract_clicks(*shared)
             return Extracted(rows, notes, np.empty((len(values), 0)), data)
@@ -130,9 +129,8 @@ def _find_rule(rules: Table, key: int) -> int:
 @kernel
 def _extract_impressions(
     data: Bytes,
-    gaps: Ints,
+    records: Table,
     leaves: Ints,
-    tokens: Table,
     scratch: Bytes,
     now: int,
     rows: Table,
@@ -143,9 +141,8 @@ def _extract_impressions(
     hashes: Ints,
     contexts: Floats,
 ) -> None:
-    at = 0
     for index in range(len(rows)):
-        at = read_leaves(data, at, gaps, tokens)
+        tokens = records[index]
         row, note, arm = rows[index], notes[index], tokens[leaves[_ARM, 0]]
         note["verdict"] = (
             DEFERRED if arm["kind"] == NULL else _identify(data, leaves, tokens, scratch, now, row)
@@ -178,11 +175,10 @@ def _extract_impressions(
 
 @kernel
 def _extract_clicks(
-    data: Bytes, gaps: Ints, leaves: Ints, tokens: Table, scratch: Bytes, now: int, rows: Table, notes: Table
+    data: Bytes, records: Table, leaves: Ints, scratch: Bytes, now: int, rows: Table, notes: Table
 ) -> None:
-    at = 0
     for index in range(len(rows)):
-        at = read_leaves(data, at, gaps, tokens)
+        tokens = records[index]
         row, reward = rows[index], tokens[leaves[_REWARD, 0]]
         notes[index]["verdict"] = _identify(data, leaves, tokens, scratch, now, row)
         # Adding zero turns -0.0 into 0.0, which must count as the same reward.

@@ -4,9 +4,10 @@ import numpy as np
 
 from bandit_worker.columns.hashing import hash_text
 from bandit_worker.columns.kernel import Bytes, Floats, Ints, Table, kernel, table_type
+from bandit_worker.columns.objects import BOOLEAN, FLOAT, INTEGER, NULL, as_float
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.contextual.values import as_category, as_number
-from bandit_worker.ingest.tokens import BOOLEAN, FLOAT, INTEGER, NULL, as_float, hash_name
+from bandit_worker.ingest.names import hash_name
 
 # A feature's categories are a run of hashes in one list. A number has none.
 _FEATURE = table_type("first_category", "categories")

@@ -7,8 +7,8 @@ from bandit_worker.columns.kernel import Bytes, Ints, Table, kernel
 from bandit_worker.config.fields import KindConfig
 from bandit_worker.formats.outcomes import CLICKS, IMPRESSIONS
 from bandit_worker.ingest.layout import Layout
+from bandit_worker.ingest.names import SCRATCH_BYTES, hash_name
 from bandit_worker.ingest.records import Records
-from bandit_worker.ingest.tokens import SCRATCH_BYTES, TOKEN, hash_name, read_leaves
 from bandit_worker.ingest.validate import InvalidRecordError, look_up, parse_object
 from bandit_worker.messages.events import Impression
 
@@ -28,9 +28,9 @@ class KindSorter:
         """Each record's kind, and for those that stay UNKNOWN the reason."""
         values = records.values
         hashes, kinds = np.empty(len(values), np.int64), np.full(len(values), UNKNOWN)
-        data = self._layout.flatten(values)
+        tokens, data = self._layout.flatten(values)
         scratch = np.empty(SCRATCH_BYTES, np.uint8)
-        _hash_kinds(data, self._layout.gaps, np.array([0, -1]), np.zeros(1, TOKEN), scratch, hashes)
+        _hash_kinds(data, tokens, np.array([0, -1]), scratch, hashes)
         for known, kind in zip(self._hashes, self._kinds.values(), strict=True):
             kinds[hashes == known] = kind
         reasons = {}
@@ -52,8 +52,6 @@ class KindSorter:
 
 
 @kernel
-def _hash_kinds(data: Bytes, gaps: Ints, leaves: Ints, tokens: Table, scratch: Bytes, hashes: Ints) -> None:
-    at = 0
+def _hash_kinds(data: Bytes, tokens: Table, leaves: Ints, scratch: Bytes, hashes: Ints) -> None:
     for index in range(len(hashes)):
-        at = read_leaves(data, at, gaps, tokens)
-        hashes[index] = hash_name(data, tokens, leaves, 0, scratch)[1]
+        hashes[index] = hash_name(data, tokens[index], leaves, 0, scratch)[1]

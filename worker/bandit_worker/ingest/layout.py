@@ -1,25 +1,25 @@
-"""The fast path's first half: JSON becomes MessagePack with a fixed layout, without Python for each record.
+"""The fast path's first half: JSON becomes a table of tokens, without Python for each record.
 
 msgspec parses and checks the records, with types derived from the pydantic models' JSON Schema. It may
 refuse what pydantic would take, never the reverse. A refused record comes out with every field null.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from bandit_worker.columns.kernel import Bytes, as_bytes
+from bandit_worker.columns.kernel import Bytes, Ints, Table, kernel
+from bandit_worker.columns.memory import word_at
+from bandit_worker.columns.objects import NULL, TOKEN, landmarks, list_item, read_token, slot_offset
 from bandit_worker.columns.slices import Slices
 from bandit_worker.config.fields import Path
 from bandit_worker.ingest.lines import as_lines
 from bandit_worker.messages.events import JsonSchema
-
-_Result = TypeVar("_Result")
 
 _SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool, "null": None}
 _BOUNDS = {
@@ -67,63 +67,81 @@ def _bounded(scalar: Any, schemas: list[JsonSchema]) -> Any:
     return Annotated[scalar, msgspec.Meta(**bounds)]
 
 
-def _struct(leaves: Mapping[Path, Any], default: object) -> Any:
-    fields: list[Any] = []
-    names = {}
-    for key in dict.fromkeys(path[0] for path in leaves):
-        attribute = f"field_{len(fields)}"
-        names[attribute] = key
+def _struct(leaves: Mapping[Path, Any]) -> tuple[Any, dict[Path, list[int]]]:
+    """The type, and for each leaf the slots that lead to it."""
+    keys = {f"field_{index}": key for index, key in enumerate(dict.fromkeys(path[0] for path in leaves))}
+    fields, routes = [], dict[Path, list[int]]()
+    for attribute, key in keys.items():
         if (key,) in leaves:
-            fields.append((attribute, leaves[key,], default))
+            fields.append((attribute, leaves[key,], None))
+            routes[key,] = []
         else:
-            inner = _struct({path[1:]: kind for path, kind in leaves.items() if path[0] == key}, default)
+            inner, onward = _struct({path[1:]: kind for path, kind in leaves.items() if path[0] == key})
             fields.append((attribute, inner, inner()))
-    return msgspec.defstruct("Event", fields, rename=names, frozen=True, gc=False)
+            routes |= {(key, *path): route for path, route in onward.items()}
+    struct = msgspec.defstruct("Event", fields, rename=keys, frozen=True, gc=False)
+    markers = {key: object() for key in keys.values()}
+    marked = struct(*markers.values())
+    return struct, {path: [slot_offset(marked, markers[path[0]]), *route] for path, route in routes.items()}
 
 
-def _map_or(function: Callable[[Any], _Result], items: Iterable[Any], fallback: _Result) -> list[_Result]:
-    results: list[_Result] = []
-    remaining = map(function, items)
-    while True:
-        try:
-            results.extend(remaining)  # keeps what came before an exception
-        except _REFUSALS:
-            results.append(fallback)
-        else:
-            return results
+class Flat(NamedTuple):
+    tokens: Table
+    """[record, leaf] One more leaf, which is always null, stands for the fields that are not read."""
+    text: Bytes
 
 
 class Layout:
-    """Where the wanted fields are in the MessagePack that `flatten` returns."""
+    """Which of a record's tokens each field is."""
 
     def __init__(self, paths: Mapping[str, tuple[Path, ...]], schemas: Mapping[str, JsonSchema]) -> None:
         wanted: dict[Path, list[JsonSchema]] = {}
         for field, parts in paths.items():
             for path in parts:
                 wanted.setdefault(path, []).append(schemas[field])
-        leaves = {path: _type_for(wanted[path]) for path in sorted(wanted)}
-        self._blank = _struct(leaves, None)()
-        self._decoder = msgspec.json.Decoder(type(self._blank))
-        self._encode = msgspec.msgpack.Encoder().encode
-
-        # Null and true take one byte each, so two blanks differ just where the leaves are.
-        nulls, trues = (as_bytes(self._encode(_struct(leaves, each)())) for each in (None, True))
-        self.gaps = np.diff(np.flatnonzero(nulls != trues), prepend=-1) - 1
-        """The bytes of keys and headers before each leaf."""
-        self.leaves = {field: [list(leaves).index(path) for path in parts] for field, parts in paths.items()}
+        struct, routes = _struct({path: _type_for(each) for path, each in wanted.items()})
+        self._blank, self._decoder, self._landmarks = struct(), msgspec.json.Decoder(struct), landmarks()
+        self._routes = np.zeros((len(routes), max(map(len, routes.values())) + 1), np.int64)
+        for row, route in zip(self._routes, routes.values(), strict=True):
+            row[: len(route)] = route
+        numbers = {path: number for number, path in enumerate(routes)}
+        self.leaves = {field: [numbers[path] for path in parts] for field, parts in paths.items()}
         """The leaves of each field: none, one, or the parts of a composite id."""
 
-    def flatten(self, values: Slices) -> Bytes:
-        """The records one after another."""
-        events = self._parse(as_lines(values))
-        try:
-            array_header_size = 1 if len(events) < 16 else 3 if len(events) < 1 << 16 else 5
-            return as_bytes(self._encode(events))[array_header_size:]
-        except OverflowError:  # an integer wider than 64 bits
-            return as_bytes(b"".join(_map_or(self._encode, events, self._encode(self._blank))))
+    def flatten(self, values: Slices) -> Flat:
+        lines = as_lines(values)
+        events = self._parse(lines)
+        flat = Flat(np.empty((len(events), len(self._routes) + 1), TOKEN), np.empty_like(lines.data))
+        _read_events(id(events), self._routes, self._landmarks, *flat)
+        return flat
 
     def _parse(self, lines: Slices) -> list[Any]:
         with suppress(*_REFUSALS):
             if len(events := self._decoder.decode_lines(lines.data.data)) == len(lines):
                 return events
-        return _map_or(self._decoder.decode, lines, self._blank)
+        events, remaining = [], map(self._decoder.decode, lines)
+        while len(events) < len(lines):
+            try:
+                events.extend(remaining)  # keeps what came before an exception
+            except _REFUSALS:
+                events.append(self._blank)
+        return events
+
+
+@kernel
+def _read_events(events: int, routes: Ints, known: Ints, tokens: Table, text: Bytes) -> None:
+    end = 0
+    for index in range(len(tokens)):
+        event, at, first_null = list_item(events, index), end, len(routes)
+        for leaf in range(len(routes)):
+            address, depth = word_at(event + routes[leaf, 0]), 1
+            while routes[leaf, depth]:
+                address, depth = word_at(address + routes[leaf, depth]), depth + 1
+            at = read_token(address, known, tokens[index, leaf], text, at)
+            if at < 0:  # such as an integer wider than 64 bits
+                at, first_null = end, 0
+                break
+        for leaf in range(first_null, len(routes) + 1):
+            token = tokens[index, leaf]
+            token["kind"], token["value"], token["size"] = NULL, 0, 0
+        end = at

@@ -8,19 +8,18 @@ from bandit_worker.columns.memory import prefetch
 from bandit_worker.formats.evidence import bucket_level, delay_bin
 from bandit_worker.formats.outcomes import ACCEPTED, DUPLICATE, INVALID, LATE, ORPHAN, WAITING
 from bandit_worker.formats.shuffle import BERNOULLI, GAUSSIAN
-from bandit_worker.join.memory import (
+from bandit_worker.join.entries import (
     CLICKED,
-    HOLDOUT,
     LOOK_AHEAD,
     NOTE,
-    REWARD_BITS,
+    SUBJECT_BITS,
     Slots,
     find,
     find_or_add,
     home_slot,
     index_mask,
 )
-from bandit_worker.units import MILLISECOND, MINUTE, SECOND
+from bandit_worker.units import MINUTE, SECOND
 
 EARLY = 2 * MINUTE
 """How long before its impression a click may be, since two producers' clocks differ."""
@@ -36,11 +35,10 @@ def watermark_seconds(watermark: int) -> int:
 
 
 @inlined
-def _start_cell(cell: Row, impression: Row) -> None:
-    level = bucket_level(impression["window_ms"] * MILLISECOND)
-    cell["arm"], cell["position"] = impression["arm"], impression["position"]
-    cell["holdout"] = impression["flags"] & HOLDOUT != 0
-    cell["level"], cell["bucket"] = level, impression["time"] >> level
+def _start_cell(cell: Row, placement: Row, time: int) -> None:
+    level = bucket_level(placement["window"])
+    cell["arm"], cell["position"] = placement["arm"], placement["position"]
+    cell["holdout"], cell["level"], cell["bucket"] = placement["holdout"], level, time >> level
 
 
 @kernel
@@ -53,6 +51,7 @@ def admit_impressions(
     outcomes: Ints,
     cells: Table,
     places: Ints,
+    placement_numbers: Ints,
 ) -> int:
     """Give each row its outcome, and each accepted one a cell and its impression's place. Returns `used`."""
     mask, live_from, accepted = index_mask(entries), watermark_seconds(watermark), 0
@@ -72,11 +71,9 @@ def admit_impressions(
             outcomes[index] = DUPLICATE
             continue
         outcomes[index] = ACCEPTED
-        entry["arm"], entry["time"], entry["position"] = row["arm"], row["time"], row["position"]
-        entry["window_ms"] = row["window"] // MILLISECOND
-        entry["flags"] = row["reward_code"] | (HOLDOUT if row["holdout"] else 0)
+        entry["time"], entry["about"] = row["time"], placement_numbers[index]
         cell = cells[accepted]
-        _start_cell(cell, entry)
+        _start_cell(cell, row, row["time"])
         cell["policy_version"] = row["policy_version"]
         cell["first"], cell["last"], cell["impressions"] = row["time"], row["time"], 1
         places[accepted] = at
@@ -86,7 +83,14 @@ def admit_impressions(
 
 @inlined
 def _note(
-    entries: Table, slots: Slots, mask: int, used: int, live_from: int, impression: Row, subject: int
+    entries: Table,
+    slots: Slots,
+    mask: int,
+    used: int,
+    live_from: int,
+    impression: Row,
+    window: int,
+    subject: int,
 ) -> tuple[int, int, bool]:
     """The impression's note on `subject`, the number of entries used, and whether the note is new."""
     id_low = scramble(impression["id_low"] + scramble(subject))
@@ -94,16 +98,16 @@ def _note(
     note = entries[at]
     if note["expiry_s"] >= live_from:
         return at, used, False
-    note["expiry_s"] = (impression["time"] + impression["window_ms"] * MILLISECOND + EARLY) // SECOND
-    note["arm"], note["time"], note["flags"] = impression["id_low"], 0, NOTE
+    note["expiry_s"] = (impression["time"] + window + EARLY) // SECOND
+    note["time"], note["about"] = 0, NOTE | impression["id_low"] & SUBJECT_BITS
     return at, used, True
 
 
 @inlined
-def _objection(impression: Row, click: Row) -> int:
-    if click["reward"] < 0 and impression["flags"] & REWARD_BITS != GAUSSIAN:
+def _objection(impression: Row, placement: Row, click: Row) -> int:
+    if click["reward"] < 0 and placement["reward_code"] != GAUSSIAN:
         return INVALID
-    if not -EARLY <= click["time"] - impression["time"] <= impression["window_ms"] * MILLISECOND:
+    if not -EARLY <= click["time"] - impression["time"] <= placement["window"]:
         return ORPHAN
     return ACCEPTED
 
@@ -118,37 +122,40 @@ def credit_clicks(
     outcomes: Ints,
     cells: Table,
     places: Ints,
+    placements: Table,
 ) -> int:
     """As `admit_impressions`, for the rows whose outcome is WAITING. Those with no impression stay so."""
     mask, live_from, accepted = index_mask(entries), watermark_seconds(watermark), 0
     for index in range(len(rows)):
+        prefetch(slots, home_slot(slots, rows[min(index + LOOK_AHEAD, len(rows) - 1)]["id_low"]))
         click = rows[index]
         at, _ = find(entries, slots, mask, click["id_low"], click["id_high"])
         if outcomes[index] != WAITING or at < 0 or entries[at]["expiry_s"] < live_from:
             continue
         impression, reward = entries[at], click["reward"]
-        outcomes[index] = _objection(impression, click)
+        placement = placements[impression["about"] & SUBJECT_BITS]
+        outcomes[index], window = _objection(impression, placement, click), placement["window"]
         if outcomes[index] != ACCEPTED:
             continue
-        is_bernoulli = impression["flags"] & REWARD_BITS == BERNOULLI
+        is_bernoulli = placement["reward_code"] == BERNOULLI
         is_success = is_bernoulli and reward > 0
-        is_new = not (is_success and impression["flags"] & CLICKED)
+        is_new = not (is_success and impression["about"] & CLICKED)
         if is_new and (click["click_id"] or not is_success):
             identity = click["click_id"] or scramble(click["time"]) ^ int(np.float64(reward).view(np.int64))
-            _, used, is_new = _note(entries, slots, mask, used, live_from, impression, identity)
+            _, used, is_new = _note(entries, slots, mask, used, live_from, impression, window, identity)
         if not is_new:
             outcomes[index] = DUPLICATE
             continue
         before = 0.0
         if is_success:
-            impression["flags"] |= CLICKED
+            impression["about"] |= CLICKED
             reward = 1.0
         elif not is_bernoulli:
-            total, used, _ = _note(entries, slots, mask, used, live_from, impression, _REWARD_SO_FAR)
+            total, used, _ = _note(entries, slots, mask, used, live_from, impression, window, _REWARD_SO_FAR)
             before = np.int64(entries[total]["time"]).view(np.float64)
             entries[total]["time"] = np.float64(before + reward).view(np.int64)
         cell = cells[accepted]
-        _start_cell(cell, impression)
+        _start_cell(cell, placement, impression["time"])
         cell["delay_bin"], cell["clicks"] = delay_bin(click["time"] - impression["time"]), 1
         cell["reward"], cell["square"] = reward, reward * (2 * before + reward)
         places[accepted] = at

@@ -7,7 +7,7 @@ import numpy as np
 
 from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, combine
 from bandit_worker.columns.kernel import Bools, Floats, Ints, Table, concatenate
-from bandit_worker.formats.checkpoint import SOURCE, STORED_ENTRY, STRAY, Bookmark, Checkpoint
+from bandit_worker.formats.checkpoint import SOURCE, STORED_ENTRY, STORED_NOTE, STRAY, Bookmark, Checkpoint
 from bandit_worker.formats.evidence import CLICK_CELL, IMPRESSION_CELL, SAMPLE, Evidence, Samples
 from bandit_worker.formats.outcomes import (
     ACCEPTED,
@@ -28,7 +28,7 @@ from bandit_worker.join.attribution import (
     watermark_seconds,
 )
 from bandit_worker.join.ledger import Ledger
-from bandit_worker.join.memory import ENTRY, NOTE, SHARD_SPARE_ENTRIES, Memory
+from bandit_worker.join.memory import SHARD_SPARE_ENTRIES, Memory
 from bandit_worker.join.restart import RestartPoint
 from bandit_worker.join.sources import Sources
 from bandit_worker.join.waiting import WaitingRoom
@@ -82,7 +82,7 @@ class Shard:
         """Unless `exact`, this counts expired entries whose space has not been taken back."""
         memory = self._memory
         return len(self._waiting) + (
-            memory.count_live(watermark_seconds(self._watermark)) if exact else memory.used
+            int(memory.live(watermark_seconds(self._watermark)).sum()) if exact else memory.used
         )
 
     def apply(self, message: Shuffle) -> Joined | None:
@@ -127,6 +127,7 @@ class Shard:
             clicks=combine(click_cells, _CLICK_SUMS),
             samples=Samples.merge([shown, clicked]),
             names=message.names,
+            is_caught_up=self._sources.is_caught_up,
         )
         return Joined(evidence, dead_letters)
 
@@ -135,9 +136,9 @@ class Shard:
         strays = self._restart.strays()
         places, clicks = np.empty(0, np.int64), np.empty(0, CLICK_ROW)
         if len(strays):
-            places = np.flatnonzero(self._stray_entries(strays))
+            places = np.flatnonzero(self._memory.belonging_to(strays["id_low"]))
             clicks = self._waiting.rows()[self._stray_clicks(strays)]
-        entries, contexts = self._memory.entries[places].astype(STORED_ENTRY), self._memory.contexts[places]
+        entries, contexts = self._memory.export(places)
         letters = [
             self._held_letters[each] for each in clicks[clicks["reward"] < 0][["source", "offset"]].tolist()
         ]
@@ -151,27 +152,29 @@ class Shard:
         new shards read other partitions, and only the ids and the watermark stop an event counting twice.
         """
         memory, clicks = self._memory, self._waiting.rows()
-        live = np.flatnonzero(memory.entries["expiry_s"][: memory.used] >= watermark_seconds(self._watermark))
+        live = np.flatnonzero(memory.live(watermark_seconds(self._watermark)))
         start = Bookmark(0, self._sources.table[: None if keeps_sources else 0], self._watermark)
         for shard in range(shards):
             places = live[memory.entries["id_high"][live] % shards == shard]
-            entries = memory.entries[places].astype(STORED_ENTRY)
+            entries, contexts = memory.export(places)
             waiting = clicks[clicks["id_high"] % shards == shard]
             origins = waiting[waiting["reward"] < 0][["source", "offset"]].tolist()
             # Offsets below zero, which no record to come can have.
             letters = [HeldLetter(at[0], ~at[1], self._held_letters[at].letter) for at in origins]
             waiting["offset"] = ~waiting["offset"]
-            shown = entries[entries["flags"] & NOTE == 0]
+            shown = entries[entries["flags"] & STORED_NOTE == 0]
             strays = np.empty(len(shown) + len(waiting), STRAY)
             strays["id_low"], strays["first_offset"] = np.append(shown["id_low"], waiting["id_low"]), -1
             strays["expiry"] = np.append((shown["expiry_s"] + 1) * SECOND, waiting["time"] + EARLY)
             strays = strays[np.argsort(strays["expiry"])]  # of an id's expiries, the last one is kept
-            yield Checkpoint(start, 0, 0, strays, entries, memory.contexts[places], waiting, letters)
+            yield Checkpoint(start, 0, 0, strays, entries, contexts, waiting, letters)
 
     def _admit(self, rows: Table, contexts: Floats, counts: Ints) -> tuple[Table, Samples, Table]:
         """The accepted rows' cells and samples, and the clicks that were waiting for them."""
         outcomes = np.empty(len(rows), np.int64)
-        cells, places = self._judge(admit_impressions, rows, outcomes, IMPRESSION_CELL, len(rows))
+        self._memory.reserve(len(rows), watermark_seconds(self._watermark))
+        numbers = self._memory.placements.number(rows)
+        cells, places = self._judge(admit_impressions, rows, outcomes, IMPRESSION_CELL, numbers)
         counts += np.bincount(outcomes, minlength=len(OUTCOMES))
         self._memory.store_contexts(
             places, contexts if len(places) == len(rows) else contexts[outcomes == ACCEPTED]
@@ -185,7 +188,8 @@ class Shard:
         rows = concatenate([released, new], CLICK_ROW)
         outcomes = np.full(len(rows), WAITING)
         outcomes[len(released) :][new["time"] < self._watermark] = LATE
-        cells, places = self._judge(credit_clicks, rows, outcomes, CLICK_CELL, NOTES_PER_CLICK * len(rows))
+        self._memory.reserve(NOTES_PER_CLICK * len(rows), watermark_seconds(self._watermark))
+        cells, places = self._judge(credit_clicks, rows, outcomes, CLICK_CELL, self._memory.placements.table)
         counts += np.bincount(outcomes, minlength=len(OUTCOMES))
         counts[WAITING] -= len(released)
         self._waiting.add(rows.take(np.flatnonzero(outcomes == WAITING)))
@@ -204,14 +208,21 @@ class Shard:
         rows: Table,
         outcomes: Ints,
         cell_type: np.dtype[Any],
-        new_entries: int,
+        placements: Table,
     ) -> tuple[Table, Ints]:
         """Fills in the outcomes. Returns each accepted row's cell, and its impression's place in memory."""
         memory = self._memory
-        memory.reserve(new_entries, watermark_seconds(self._watermark))
         cells, places = np.empty(len(rows), cell_type), np.empty(len(rows), np.int64)
         memory.used = rule(
-            memory.entries, memory.slots, memory.used, self._watermark, rows, outcomes, cells, places
+            memory.entries,
+            memory.slots,
+            memory.used,
+            self._watermark,
+            rows,
+            outcomes,
+            cells,
+            places,
+            placements,
         )
         accepted = np.count_nonzero(outcomes == ACCEPTED)
         return cells[:accepted], places[:accepted]
@@ -225,22 +236,19 @@ class Shard:
             places, which = np.unique(places, return_inverse=True)
             rewards = np.bincount(which, rewards, len(places)).astype(np.float64)
         has_context = contexts[places, 0] != 0
-        entries, rows = self._memory.entries.take(places[has_context]), np.zeros(has_context.sum(), SAMPLE)
-        for field in ("arm", "time", "position"):
-            rows[field] = entries[field]
+        places, rows = places[has_context], np.zeros(has_context.sum(), SAMPLE)
+        placed = self._memory.placements_at(places)
+        rows["arm"], rows["position"] = placed["arm"], placed["position"]
+        rows["time"] = self._memory.entries["time"][places]
         if rewards is not None:
             rows["is_click"], rows["reward"] = True, rewards[has_context]
-        return Samples(rows, contexts[places[has_context]])
+        return Samples(rows, contexts.take(places, axis=0))
 
     def _release_letters(self, clicks: Table) -> list[bytes]:
         if not self._held_letters:
             return []
         origins = clicks[clicks["reward"] < 0][["source", "offset"]].tolist()
         return [self._held_letters.pop(origin).letter for origin in origins]
-
-    def _stray_entries(self, strays: Table) -> Bools:
-        entries = self._memory.entries[: self._memory.used]
-        return np.isin(np.where(entries["flags"] & NOTE, entries["arm"], entries["id_low"]), strays["id_low"])
 
     def _stray_clicks(self, strays: Table) -> Bools:
         return np.isin(self._waiting.rows()["id_low"], strays["id_low"])
@@ -249,7 +257,9 @@ class Shard:
         stored = self._restored
         if self.offset == stored.emitted and len(stored.strays):
             self._memory.replace(
-                self._stray_entries(stored.strays), stored.stray_entries.astype(ENTRY), stored.stray_contexts
+                self._memory.belonging_to(stored.strays["id_low"]),
+                stored.stray_entries,
+                stored.stray_contexts,
             )
             replayed = self._stray_clicks(stored.strays)
             self._release_letters(self._waiting.rows()[replayed])

@@ -52,6 +52,10 @@ class Sources:
             self.table[source] = (announced, max(mark, end), max(known_progress, progress), *latest)
         return lost
 
+    @property
+    def is_caught_up(self) -> bool:
+        return bool((self.table["caught_up"] >= self.table["announced"]).all())
+
     def watermark(self, lateness: int) -> int:
         slowest = int(self.table["progress"][self.table["announced"] == 1].min())
         return (slowest - lateness) // SECOND * SECOND

@@ -3,7 +3,9 @@
 import numpy as np
 
 from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate, kernel
+from bandit_worker.columns.memory import prefetch
 from bandit_worker.formats.shuffle import CLICK_ROW
+from bandit_worker.join.entries import LOOK_AHEAD
 from bandit_worker.units import FOREVER
 
 _GONE = FOREVER  # as a row's time
@@ -84,7 +86,11 @@ def _link(rows: Table, heads: Table, links: Table, used: int, clicks: Table) -> 
 @kernel
 def _unlink(rows: Table, heads: Table, links: Table, impressions: Table, found: Ints) -> int:
     count = 0
-    for impression in impressions:
+    for index in range(len(impressions)):
+        prefetch(
+            heads, impressions[min(index + LOOK_AHEAD, len(impressions) - 1)]["id_low"] & (len(heads) - 1)
+        )
+        impression = impressions[index]
         bucket, previous = impression["id_low"] & (len(heads) - 1), -1
         at = heads[bucket]
         while at >= 0:

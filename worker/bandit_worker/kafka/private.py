@@ -73,14 +73,14 @@ def forget_coordinators(admin: Any) -> None:
     admin._manager.cluster._coordinators.clear()
 
 
-def _receive(transport: Any) -> tuple[bytes, Exception | None]:
+def _receive(transport: Any) -> tuple[bytes | memoryview, Exception | None]:
     pieces = []
     try:
         # TLS may hold decrypted bytes back, which no selector would report.
         while piece := transport._sock.recv(_READ_BYTES):
             pieces.append(piece)
             if not isinstance(transport, KafkaSSLTransport):
-                return piece, None
+                return memoryview(piece), None
         error = KafkaConnectionError("socket disconnected")
     except (BlockingIOError, InterruptedError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
         error = None
@@ -96,6 +96,10 @@ class _Frame(KafkaBytes):  # type: ignore[misc]
             return memoryview(self)[self._idx :]
         return super().read(size)
 
+    def write(self, data: bytes | memoryview) -> None:
+        memoryview(self)[self._idx : self._idx + len(data)] = data
+        self._idx += len(data)
+
 
 def mend_socket_reads() -> None:
     """The library reads 4 KiB at a time, and drops what came just before a hang-up, such as its reason."""
@@ -103,7 +107,7 @@ def mend_socket_reads() -> None:
 
 
 def speed_up() -> None:
-    """The library copies each response twice before decoding it, and gzips at the slowest level.
+    """The library copies each response several times before decoding it, and gzips at the slowest level.
 
     This affects the whole process, so it is for the worker and not for a library user.
     """

@@ -57,6 +57,8 @@ class Learner:
         """Experiments whose policy may differ since the caller last emptied this."""
         self.has_news = False
         """Whether anything but ticks has arrived since the last tick."""
+        self.shards_behind: set[int] = set()
+        """Those whose last evidence came from the middle of a backlog."""
         self.observer: Callable[[str, Cells], None] | None = None
         """Is shown each experiment's evidence as it is learned."""
         self._index_arms()
@@ -136,6 +138,7 @@ class Learner:
         shard["next_offset"] += 1
         shard["click_clock"] = evidence.click_clock
         shard["lost_offsets"] += evidence.lost_offsets
+        (self.shards_behind.discard if evidence.is_caught_up else self.shards_behind.add)(evidence.shard)
         self._state.counts += evidence.counts
         self._inbox.append(evidence)
         arrays = (evidence.impressions, evidence.clicks, evidence.samples.rows, evidence.samples.values)

@@ -38,6 +38,7 @@ class IngestTask:
         self._partition_counts: tuple[int, ...] = ()
         self._surveyed_progress = NEVER
         self._last_round_s = self._last_complaint_s = -float("inf")
+        self._was_behind = False
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -133,11 +134,11 @@ class IngestTask:
     def send_round(self, least_interval_s: float) -> None:
         """Call after `commit`. A round must not overtake a lost one, or the shards would skip its rows."""
         outbox, now = self._outbox, self._clock.seconds()
-        if not outbox or (
-            now < self._last_round_s + least_interval_s and outbox.size_bytes < ROUND_BYTES // 2
-        ):
+        is_behind = not all(cursor.caught_up for cursor in outbox.cursors.values())
+        is_urgent = outbox.size_bytes >= ROUND_BYTES // 2 or (self._was_behind and not is_behind)
+        if not outbox or not (is_urgent or now >= self._last_round_s + least_interval_s):
             return
-        self._last_round_s = now
+        self._last_round_s, self._was_behind = now, is_behind
         for shard, message in enumerate(
             outbox.take_round(self._shards, self._partition_counts, self._config)
         ):

@@ -41,7 +41,8 @@ class LearnTask:
         self._published_offset = self._current_from = 0
         self._author = uuid4().hex
         self._is_tick_wanted, self._is_tick_pending = True, False
-        self._next_tick_s = clock.seconds()
+        self._next_tick_s = self._rested_s = clock.seconds()
+        self._was_behind = False
         self.outlook: Outlook | None = None
         """What was last published."""
 
@@ -75,18 +76,17 @@ class LearnTask:
             if isinstance(record, Tick) and record.author == self._author:
                 self._publish()
                 now_s = self._clock.seconds()
-                self._next_tick_s = max(self._next_tick_s, now_s + _REST_OVER_WORK * (now_s - started_s))
-                self._is_tick_pending = False
+                self._rested_s = now_s + _REST_OVER_WORK * (now_s - started_s)
+                self._is_tick_pending, self._was_behind = False, bool(self.learner.shards_behind)
             elif isinstance(record, Tick):
                 self._is_tick_wanted = True  # its author may have died before publishing
 
     def tick_if_due(self) -> None:
         now_s = self._clock.seconds()
-        if (
-            self._is_tick_pending
-            or now_s < self._next_tick_s
-            or not (self._is_tick_wanted or self.learner.has_news)
-        ):
+        # A policy from the middle of a backlog is out of date, so the one at its end does not wait.
+        is_due = now_s >= self._next_tick_s or (self._was_behind and not self.learner.shards_behind)
+        has_reason = self._is_tick_wanted or self.learner.has_news
+        if self._is_tick_pending or not (is_due and has_reason and now_s >= self._rested_s):
             return
         published = (self._policies.highest.get(name.encode()) for name in self._experiment_names())
         least_version = 1 + max((each.version for each in published if each), default=0)

@@ -1,0 +1,91 @@
+"""A hash table of impressions, and of notes on their clicks.
+
+Entries are appended to one array and found through an index of 4-byte slots. An expired entry is
+treated as absent, and its space is taken back when the array is full.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bandit_worker.columns.kernel import Floats, Table, inlined, kernel
+from bandit_worker.columns.memory import prefetch
+
+ENTRY = np.dtype(
+    [
+        ("id_low", "<i8"),
+        ("time", "<i8"),  # for a note of the reward so far, that float's bits
+        ("id_high", "<u4"),
+        ("expiry_s", "<u4"),
+        # Two flags, above the placement's number or, for a note, the low bits of its impression's id.
+        ("about", "<u4"),
+    ]
+)
+CLICKED, NOTE, SUBJECT_BITS = 1 << 31, 1 << 30, (1 << 30) - 1
+
+Slots = NDArray[np.uint32]
+LOOK_AHEAD = 24
+
+
+@inlined
+def home_slot(slots: Slots, id_low: int) -> int:
+    return (((id_low >> 32) & 0x7FFFFFFF) * len(slots)) >> 31
+
+
+@inlined
+def index_mask(entries: Table) -> int:
+    """A slot's low bits hold an entry's number plus 1. The rest repeat bits of its id, to spare a lookup."""
+    mask = 1
+    while mask < len(entries):
+        mask = 2 * mask + 1
+    return mask
+
+
+@inlined
+def find(entries: Table, slots: Slots, mask: int, id_low: int, id_high: int) -> tuple[int, int]:
+    """The entry with this id, or -1 and the free slot where it belongs."""
+    slot, tag = home_slot(slots, id_low), id_low & 0xFFFFFFFF & ~mask
+    while slots[slot]:
+        if slots[slot] & ~mask == tag:
+            index = (slots[slot] & mask) - 1
+            if entries[index]["id_low"] == id_low and entries[index]["id_high"] == id_high:
+                return index, slot
+        slot = slot + 1 if slot + 1 < len(slots) else 0
+    return -1, slot
+
+
+@inlined
+def find_or_add(
+    entries: Table, slots: Slots, mask: int, used: int, id_low: int, id_high: int
+) -> tuple[int, int]:
+    """The entry with this id, and how many are used now. A new one starts out expired."""
+    index, slot = find(entries, slots, mask, id_low, id_high)
+    if index >= 0:
+        return index, used
+    slots[slot] = (id_low & 0xFFFFFFFF & ~mask) | (used + 1)
+    entry = entries[used]
+    entry["id_low"], entry["id_high"], entry["expiry_s"] = id_low, id_high, 0
+    return used, used + 1
+
+
+@kernel
+def drop_expired(entries: Table, contexts: Floats, watermark_s: int) -> int:
+    kept = 0
+    for index in range(len(entries)):
+        if entries[index]["expiry_s"] >= watermark_s:
+            entries[kept] = entries[index]
+            for column in range(contexts.shape[1]):
+                contexts[kept, column] = contexts[index, column]
+            kept += 1
+    return kept
+
+
+@kernel
+def build_index(entries: Table, slots: Slots, used: int) -> None:
+    mask = index_mask(entries)
+    for index in range(used):
+        prefetch(slots, home_slot(slots, entries[min(index + LOOK_AHEAD, used - 1)]["id_low"]))
+        id_low = entries[index]["id_low"]
+        slot = home_slot(slots, id_low)
+        while slots[slot]:
+            slot = slot + 1 if slot + 1 < len(slots) else 0
+        slots[slot] = (id_low & 0xFFFFFFFF & ~mask) | (index + 1)
