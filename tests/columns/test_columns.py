@@ -31,7 +31,7 @@ def test_combine_and_split_agree_with_plain_python(rows):
         [(key, *[value] * 4) for key, value in rows],
         table_type("key", "sum", "least", "most", floats=("float",)),
     )
-    assert [part.tolist() for part in split(table, "key", 3)] == [
+    assert [part.tolist() for part in split([table[:2], table[:0], table[2:]], table.dtype, "key", 3)] == [
         [row for row in table.tolist() if row[0] % 3 == n] for n in range(3)
     ]
     groups = {key: [value for other, value in rows if other == key] for key, _ in rows}

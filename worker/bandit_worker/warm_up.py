@@ -34,8 +34,8 @@ def warm_up(config: Config) -> None:
     builder.close()
     data = as_bytes(bytes(builder.buffer()))
     list(unbatch(Partition("", 0), data, find_batches(data), 0))
-    unpack(pack(np.zeros((2, 2), np.int64)), 2, 2)
-    split(np.zeros(2, INVALID_ROW), "id_high", 2)
+    unpack(bytes(pack(np.zeros((2, 2), np.int64))), 2, 2)
+    split([np.zeros(2, INVALID_ROW)], INVALID_ROW, "id_high", 2)
 
     policies = {
         each.policy: {"policy": each.policy, "features": {"n": "number"}}

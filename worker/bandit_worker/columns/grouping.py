@@ -1,11 +1,12 @@
 """Group-by and split for tables."""
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from bandit_worker.columns.hashing import scramble
-from bandit_worker.columns.kernel import Floats, Ints, Table, as_matrix, inlined, kernel
+from bandit_worker.columns.kernel import Floats, Ints, Table, as_matrix, concatenate, inlined, kernel
 
 SUM, SUM_FLOATS, LEAST, GREATEST = range(4)
 
@@ -20,13 +21,20 @@ def combine(table: Table, reductions: Ints) -> Table:
     return table[: _combine(matrix, matrix.view(np.float64), reductions, slots)]
 
 
-def split(table: Table, field: str, parts: int) -> list[Table]:
-    """The rows by `field` modulo `parts`, each part in the original order."""
+def split(tables: list[Table], dtype: np.dtype[Any], field: str, parts: int) -> list[Table]:
+    """All the tables' rows by `field`, which has 32 bits, modulo `parts`. Each part keeps their order."""
     if parts == 1:
-        return [table]
-    ordered, ends = np.empty_like(table), np.zeros(parts + 1, np.int64)
-    _split(as_matrix(table), (table.dtype.names or ()).index(field), as_matrix(ordered), ends)
-    return [ordered[start:end] for start, end in pairwise([0, *ends[:-1].tolist()])]
+        return [concatenate(tables, dtype)]
+    matrices, by = [as_matrix(each) for each in tables if len(each)], (dtype.names or ()).index(field)
+    cursors = np.zeros(parts + 1, np.int64)
+    for matrix in matrices:
+        _count(matrix, by, cursors[1:])
+    cursors = cursors.cumsum()
+    ordered = np.empty(cursors[-1], dtype)
+    pieces = [ordered[start:end] for start, end in pairwise(cursors.tolist())]
+    for matrix in matrices:
+        _scatter(matrix, by, cursors[:-1], as_matrix(ordered))
+    return pieces
 
 
 @inlined
@@ -68,14 +76,16 @@ def _combine(matrix: Ints, floats: Floats, reductions: Ints, slots: Ints) -> int
 
 
 @kernel
-def _split(matrix: Ints, by: int, ordered: Ints, cursors: Ints) -> None:
-    parts = len(cursors) - 1
+def _count(matrix: Ints, by: int, counts: Ints) -> None:
     for row in range(len(matrix)):
-        cursors[matrix[row, by] % parts + 1] += 1
-    for part in range(parts):
-        cursors[part + 1] += cursors[part]
+        counts[np.uint32(matrix[row, by]) % np.uint32(len(counts))] += 1
+
+
+@kernel
+def _scatter(matrix: Ints, by: int, cursors: Ints, ordered: Ints) -> None:
     for row in range(len(matrix)):
-        part = matrix[row, by] % parts
+        part = np.uint32(matrix[row, by]) % np.uint32(len(cursors))
+        target = ordered[cursors[part]]
         for column in range(matrix.shape[1]):
-            ordered[cursors[part], column] = matrix[row, column]
+            target[column] = matrix[row, column]
         cursors[part] += 1

@@ -9,16 +9,16 @@ from bandit_worker.columns.kernel import Bytes, Ints, as_bytes, kernel
 from bandit_worker.columns.memory import load_word, store_word
 
 _PADDING = 8  # values are moved as whole words
+_BLOCK_ROWS = 128  # stay in the fastest cache while each column is gone through
 
 
-def pack(matrix: Ints) -> bytes:
+def pack(matrix: Ints) -> memoryview:
     """Each column's base (8 bytes) and width (8 bytes), then the rows."""
-    columns = matrix.shape[1]
-    frame = np.zeros((2, columns), np.int64)
-    _measure(matrix, frame)
-    packed = np.zeros(len(matrix) * int(frame[1].sum()) + _PADDING, np.uint8)
-    _pack(matrix, frame, packed)
-    return frame.tobytes() + packed.data
+    frame = np.zeros((2, matrix.shape[1]), np.int64)
+    row_bytes = _measure(matrix, frame)
+    packed = np.empty(frame.nbytes + len(matrix) * row_bytes + _PADDING, np.uint8)
+    _pack(matrix, frame, np.empty(matrix.shape[1], np.int64), packed)
+    return packed.data
 
 
 def unpack(data: bytes, rows: int, columns: int) -> Ints:
@@ -32,37 +32,52 @@ def unpack(data: bytes, rows: int, columns: int) -> Ints:
 
 
 @kernel
-def _measure(matrix: Ints, frame: Ints) -> None:
-    if not len(matrix):
-        return
-    for column in range(matrix.shape[1]):
-        frame[0, column] = frame[1, column] = matrix[0, column]
-    for row in range(len(matrix)):
+def _measure(matrix: Ints, frame: Ints) -> int:
+    """Returns the size of a packed row."""
+    for start in range(0, len(matrix), _BLOCK_ROWS):
+        block = matrix[start : start + _BLOCK_ROWS]
         for column in range(matrix.shape[1]):
-            frame[0, column] = min(frame[0, column], matrix[row, column])
-            frame[1, column] = max(frame[1, column], matrix[row, column])
+            least, most = (
+                (frame[0, column], frame[1, column]) if start else (block[0, column], block[0, column])
+            )
+            for row in range(len(block)):
+                least, most = min(least, block[row, column]), max(most, block[row, column])
+            frame[0, column], frame[1, column] = least, most
+    row_bytes = 0
     for column in range(matrix.shape[1]):
         span, width = frame[1, column] - frame[0, column], 0
         while width < 8 and span >> (8 * width):
             width += 1
         frame[1, column] = width
+        row_bytes += width
+    return row_bytes
 
 
 @kernel
-def _pack(matrix: Ints, frame: Ints, packed: Bytes) -> None:
-    at = 0
+def _pack(matrix: Ints, frame: Ints, varying: Ints, packed: Bytes) -> None:
+    columns, count = matrix.shape[1], 0
+    for column in range(columns):
+        store_word(packed, 8 * column, frame[0, column])
+        store_word(packed, 8 * (columns + column), frame[1, column])
+        varying[count] = column
+        count += frame[1, column] > 0
+    at = 16 * columns
     for row in range(len(matrix)):
-        for column in range(matrix.shape[1]):
-            store_word(packed, at, matrix[row, column] - frame[0, column])
-            at += frame[1, column]
+        for index in range(count):
+            which = np.uint64(varying[index])  # spares the check for a negative index
+            store_word(packed, at, matrix[row, which] - frame[0, which])
+            at += frame[1, which]
+    store_word(packed, at, 0)
 
 
 @kernel
 def _unpack(packed: Bytes, frame: Ints, matrix: Ints) -> None:
-    at = 0
-    for row in range(len(matrix)):
+    row_bytes = (len(packed) - _PADDING) // max(len(matrix), 1)
+    for start in range(0, len(matrix), _BLOCK_ROWS):
+        block, at = matrix[start : start + _BLOCK_ROWS], start * row_bytes
         for column in range(matrix.shape[1]):
-            width = frame[1, column]
+            base, width = frame[0, column], frame[1, column]
             mask = -1 if width == 8 else (1 << (8 * width)) - 1
-            matrix[row, column] = frame[0, column] + (load_word(packed, at) & mask)
+            for row in range(len(block)):
+                block[row, column] = base + (load_word(packed, at + row * row_bytes) & mask)
             at += width

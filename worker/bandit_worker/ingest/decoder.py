@@ -18,7 +18,6 @@ from bandit_worker.ingest.extract import DEFERRED, VALID, Experiments, Extracted
 from bandit_worker.ingest.features import feature_field, plain_context
 from bandit_worker.ingest.kinds import KindSorter
 from bandit_worker.ingest.layout import Layout
-from bandit_worker.ingest.names import token_text
 from bandit_worker.ingest.records import Records, Rows
 from bandit_worker.ingest.validate import InvalidRecordError, validate
 from bandit_worker.limits import MAX_ARMS_IN_ALL
@@ -88,7 +87,7 @@ def _layout(stream: Stream, paths: Mapping[str, tuple[Path, ...]], features: lis
 
 class StreamDecoder:
     def __init__(self, config: Config, stream: Stream, experiments: Experiments) -> None:
-        self._stream, self._experiments = stream, experiments
+        self._stream = stream
         self._paths = config.fields.paths(stream)
         self._config, self._features = config, config.feature_names
         self._mapped = Extractor(stream, _layout(stream, self._paths, self._features), experiments)
@@ -98,11 +97,10 @@ class StreamDecoder:
         self._arms, self._names = Numbering(), dict[int, tuple[str, str]]()
 
     def decode(self, source: int, records: Records, now: int) -> Decoded:
-        fast = self._mapped.extract(records.values, records.times, now)
-        table, verdicts = fast.rows, fast.notes["verdict"]
         if len(self._names) > MAX_ARMS_IN_ALL:
             self._arms, self._names = Numbering(), {}
-        self._learn_names(fast)
+        fast = self._extract(self._mapped, records.values, records.times, now)
+        table, verdicts = fast.rows, fast.verdicts
         rows, letters, kept = Rows(), list[DeadLetter](), np.arange(len(table))
         if verdicts.any():
             reasons = self._take_slow_path(records, now, fast)
@@ -127,7 +125,7 @@ class StreamDecoder:
     def _take_slow_path(self, records: Records, now: int, fast: Extracted) -> dict[int, str]:
         """Fill in the deferred rows that pydantic accepts, and return why it refused the others."""
         reasons, respelled = {}, {}
-        for index in np.flatnonzero(fast.notes["verdict"] == DEFERRED).tolist():
+        for index in np.flatnonzero(fast.verdicts == DEFERRED).tolist():
             try:
                 event = validate(records.values[index], self._stream, self._paths, self._features)
                 respelled[index] = _plain_json(event, self._config)
@@ -135,27 +133,28 @@ class StreamDecoder:
                 reasons[index] = str(error)
         if respelled:
             indexes = list(respelled)
-            slow = self._plain.extract(Slices.of(list(respelled.values())), records.times[indexes], now)
-            fast.rows[indexes], fast.notes[indexes], fast.contexts[indexes] = (
+            slow = self._extract(
+                self._plain, Slices.of(list(respelled.values())), records.times[indexes], now
+            )
+            fast.rows[indexes], fast.verdicts[indexes], fast.contexts[indexes] = (
                 slow.rows,
-                slow.notes,
+                slow.verdicts,
                 slow.contexts,
             )
-            self._learn_names(slow)
         return reasons
 
-    def _learn_names(self, extracted: Extracted) -> None:
-        if self._stream != "impressions":
-            return
-        valid, known = np.flatnonzero(extracted.notes["verdict"] == VALID), len(self._arms)
-        numbers = self._arms.number(extracted.rows["arm"][valid])
-        if len(self._arms) > known:
-            examples = np.empty(len(self._arms) - known, np.int64)
-            examples[numbers[numbers >= known] - known] = valid[numbers >= known]
-            for key, (_, experiment, *token) in zip(
-                self._arms.keys[known:].tolist(), extracted.notes[examples].tolist(), strict=True
-            ):
-                self._names[key] = (self._experiments.names[experiment], token_text(extracted.data, *token))
+    def _extract(self, extractor: Extractor, values: Slices, times: Ints, now: int) -> Extracted:
+        """Also notes the names of the arms that are new."""
+        extracted, known = extractor.extract(values, times, now), len(self._arms)
+        if self._stream == "impressions":
+            valid = np.flatnonzero(extracted.verdicts == VALID)
+            numbers = self._arms.number(extracted.rows["arm"][valid])
+            if len(self._arms) > known:
+                examples = np.empty(len(self._arms) - known, np.int64)
+                examples[numbers[numbers >= known] - known] = valid[numbers >= known]
+                names = extractor.names(values.take(examples))
+                self._names.update(zip(self._arms.keys[known:].tolist(), names, strict=True))
+        return extracted
 
 
 class Decoder:

@@ -21,7 +21,7 @@ from bandit_worker.config import Config
 from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, NO_VERSION, RESTRICTED, REWARD_CODES
 from bandit_worker.ingest.features import FeatureTables, feature_field, read_features
 from bandit_worker.ingest.layout import Layout
-from bandit_worker.ingest.names import SCRATCH_BYTES, hash_name
+from bandit_worker.ingest.names import SCRATCH_BYTES, hash_name, token_text
 from bandit_worker.ingest.times import DECLINED, token_time
 from bandit_worker.limits import MAX_ID_PARTS
 from bandit_worker.messages.events import Stream
@@ -42,9 +42,6 @@ _FIRST_FEATURE = len(_FIELDS)
 
 _RULE = table_type("key", "window", "reward_code", "features_key", "first_feature", "features")
 
-# For each record, its verdict; for an impression also its experiment and its arm's token.
-NOTE = table_type("verdict", "experiment", "kind", "value", "size")
-
 
 class Experiments:
     """The config's experiments, sorted by the hash of their names."""
@@ -64,9 +61,8 @@ class Experiments:
 
 class Extracted(NamedTuple):
     rows: Table
-    notes: Table
+    verdicts: Ints
     contexts: Floats
-    data: Bytes
 
 
 class Extractor:
@@ -82,19 +78,32 @@ class Extractor:
         self._scratch = np.empty(SCRATCH_BYTES, np.uint8)
 
     def extract(self, values: Slices, record_times: Ints, now: int) -> Extracted:
+        known, is_click = self._experiments, self._stream == "clicks"
+        rows = np.zeros(len(values), CLICK_ROW if is_click else IMPRESSION_ROW)
+        verdicts = np.empty(len(values), np.int64)
+        contexts = np.zeros((len(values), 0 if is_click else known.context_width))
+        rows["time"], features = record_times, known.features
         records, data = self._layout.flatten(values)
-        rows = np.zeros(len(values), IMPRESSION_ROW if self._stream == "impressions" else CLICK_ROW)
-        rows["time"] = record_times
-        notes = np.zeros(len(values), NOTE)
-        shared = (data, records, self._leaves, self._scratch, now, rows, notes)
-        if self._stream == "clicks":
+        shared = (data, records, self._leaves, self._scratch, now, rows, verdicts)
+        if is_click:
             _extract_clicks(*shared)
-            return Extracted(rows, notes, np.empty((len(values), 0)), data)
-        known, contexts = self._experiments, np.zeros((len(values), self._experiments.context_width))
-        _extract_impressions(
-            *shared, known.rules, known.untagged, known.features.features, known.features.hashes, contexts
-        )
-        return Extracted(rows, notes, contexts, data)
+        else:
+            _extract_impressions(
+                *shared, known.rules, known.untagged, features.features, features.hashes, contexts
+            )
+        return Extracted(rows, verdicts, contexts)
+
+    def names(self, values: Slices) -> list[tuple[str, str]]:
+        """The experiments and arms of impressions that were found valid."""
+        (records, data), known = self._layout.flatten(values), self._experiments
+        experiments, arms = (records[:, self._leaves[field, 0]].tolist() for field in (_EXPERIMENT, _ARM))
+        return [
+            (
+                known.names[known.untagged] if experiment[0] == NULL else token_text(data, *experiment),
+                token_text(data, *arm),
+            )
+            for experiment, arm in zip(experiments, arms, strict=True)
+        ]
 
 
 @inlined
@@ -134,7 +143,7 @@ def _extract_impressions(
     scratch: Bytes,
     now: int,
     rows: Table,
-    notes: Table,
+    verdicts: Ints,
     rules: Table,
     untagged: int,
     features: Table,
@@ -143,16 +152,16 @@ def _extract_impressions(
 ) -> None:
     for index in range(len(rows)):
         tokens = records[index]
-        row, note, arm = rows[index], notes[index], tokens[leaves[_ARM, 0]]
-        note["verdict"] = (
+        row, arm = rows[index], tokens[leaves[_ARM, 0]]
+        verdicts[index] = (
             DEFERRED if arm["kind"] == NULL else _identify(data, leaves, tokens, scratch, now, row)
         )
-        if note["verdict"] != VALID:
+        if verdicts[index] != VALID:
             continue
         tagged, key, _ = hash_name(data, tokens, leaves[_EXPERIMENT], 0, scratch)
         experiment = _find_rule(rules, key) if tagged else untagged
         if experiment < 0:
-            note["verdict"] = UNKNOWN_EXPERIMENT if tagged else NO_EXPERIMENT
+            verdicts[index] = UNKNOWN_EXPERIMENT if tagged else NO_EXPERIMENT
             continue
         rule, version = rules[experiment], tokens[leaves[_POLICY_VERSION, 0]]
         row["arm"] = hash_name(data, tokens, leaves[_ARM], rule["key"], scratch)[1]
@@ -168,23 +177,21 @@ def _extract_impressions(
             if not read_features(
                 data, tokens, scratch, own, leaves[_FIRST_FEATURE + first :], hashes, values[1:]
             ):
-                note["verdict"] = DEFERRED
-        note["experiment"] = experiment
-        note["kind"], note["value"], note["size"] = arm["kind"], arm["value"], arm["size"]
+                verdicts[index] = DEFERRED
 
 
 @kernel
 def _extract_clicks(
-    data: Bytes, records: Table, leaves: Ints, scratch: Bytes, now: int, rows: Table, notes: Table
+    data: Bytes, records: Table, leaves: Ints, scratch: Bytes, now: int, rows: Table, verdicts: Ints
 ) -> None:
     for index in range(len(rows)):
         tokens = records[index]
         row, reward = rows[index], tokens[leaves[_REWARD, 0]]
-        notes[index]["verdict"] = _identify(data, leaves, tokens, scratch, now, row)
+        verdicts[index] = _identify(data, leaves, tokens, scratch, now, row)
         # Adding zero turns -0.0 into 0.0, which must count as the same reward.
         row["reward"] = 1.0 if reward["kind"] == NULL else as_float(reward["value"]) + 0.0
         found, click_id, _ = hash_name(data, tokens, leaves[_CLICK_ID], 0, scratch)
         if found:
             row["click_id"] = click_id
         elif click_id:  # a composite id that is too long
-            notes[index]["verdict"] = DEFERRED
+            verdicts[index] = DEFERRED

@@ -6,9 +6,10 @@ import msgspec
 import numpy as np
 
 from bandit_worker.columns.grouping import split
+from bandit_worker.columns.kernel import stack
 from bandit_worker.columns.numbering import Numbering
 from bandit_worker.config import Config
-from bandit_worker.formats.shuffle import PART, ArmNames, Shuffle
+from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, INVALID_ROW, PART, ArmNames, Shuffle
 from bandit_worker.ingest.progress import Progress
 from bandit_worker.ingest.records import Rows
 from bandit_worker.units import NEVER, micros
@@ -16,6 +17,7 @@ from bandit_worker.units import NEVER, micros
 # A bound on one row in a message, and on an arm's names with their key.
 _ROW_BYTES = 48
 _NAME_OVERHEAD_BYTES = 16
+_TABLES = {"impressions": IMPRESSION_ROW, "clicks": CLICK_ROW, "invalid": INVALID_ROW}
 
 
 @dataclass
@@ -72,19 +74,27 @@ class Outbox:
         return max((cursor.progress.time for cursor in self.cursors.values()), default=NEVER)
 
     def take_round(self, shards: int, partition_counts: tuple[int, ...], config: Config) -> list[Shuffle]:
-        rows = Rows.merge(self._chunks)
+        chunks = self._chunks
         parts = np.array(
             [self.cursors[source].part(source, start) for source, start in self._starts.items()], PART
         )
         names = ArmNames(self._arms.keys, msgspec.msgpack.encode(self._names))
         no_names = ArmNames(names.keys[:0], msgspec.msgpack.encode([]))
-        held = {(each.source, each.offset): each for each in rows.held_letters}
+        held = {(each.source, each.offset): each for chunk in chunks for each in chunk.held_letters}
         self._arms, self._names = Numbering(), []
         self._chunks, self._starts, self.size_bytes = [], {}, 0
 
         messages = []
-        tables = (split(table, "id_high", shards) for table in (rows.impressions, rows.clicks, rows.invalid))
-        homes = rows.impressions["id_high"] % shards if rows.contexts.size else None
+        tables = (
+            split([getattr(chunk, name) for chunk in chunks], row, "id_high", shards)
+            for name, row in _TABLES.items()
+        )
+        contexts = stack([chunk.contexts for chunk in chunks])
+        homes = (
+            np.concatenate([chunk.impressions["id_high"] for chunk in chunks]) % shards
+            if contexts.size
+            else None
+        )
         for shard, (impressions, clicks, invalid) in enumerate(zip(*tables, strict=True)):
             negative = clicks[clicks["reward"] < 0][["source", "offset"]].tolist() if held else []
             message = Shuffle(
@@ -93,7 +103,9 @@ class Outbox:
                 outage=micros(config.max_outage),
                 parts=parts,
                 impressions=impressions,
-                contexts=np.empty((len(impressions), 0)) if homes is None else rows.contexts[homes == shard],
+                contexts=np.empty((len(impressions), 0))
+                if homes is None
+                else contexts.compress(homes == shard, axis=0),
                 clicks=clicks,
                 invalid=invalid,
                 names=names if len(impressions) else no_names,

@@ -11,9 +11,8 @@ from bandit_worker.columns.slices import Slices
 from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, INVALID_ROW, HeldLetter
 from bandit_worker.units import NEVER
 
-# Small enough to be decoded within the processor's cache.
-CHUNK_RECORDS = 2048
-CHUNK_BYTES = 1 << 20
+CHUNK_RECORDS = 8192
+CHUNK_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """Every use of kafka-python's private parts. They are those of 3.0.13, which is why it is pinned."""
 
+import socket
 import ssl
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,8 +17,9 @@ from kafka.errors import KafkaConnectionError
 from kafka.net.transport import KafkaSSLTransport, KafkaTCPTransport
 from kafka.protocol.frame import KafkaBytes
 
-_READ_BYTES = 4 << 20
+_READ_BYTES = 256 << 10
 _LARGE_FRAME_BYTES = 1 << 16
+_LONGEST_FILL_S = 0.05
 
 
 class RawFetch(Protocol):
@@ -73,14 +77,32 @@ def forget_coordinators(admin: Any) -> None:
     admin._manager.cluster._coordinators.clear()
 
 
-def _receive(transport: Any) -> tuple[bytes | memoryview, Exception | None]:
+def _fill_frame(connection: socket.socket, parser: Any) -> None:
+    """Read a large response straight into its place, and not a piece for each turn of the event loop."""
+    frame = parser._rbuffer
+    if frame is None or len(frame) < _LARGE_FRAME_BYTES:
+        return
+    deadline = time.monotonic() + _LONGEST_FILL_S
+    connection.settimeout(_LONGEST_FILL_S / 10)
+    # The parser is left the last byte, on which it decodes the response.
+    with suppress(TimeoutError), memoryview(frame)[:-1] as body:
+        while frame.tell() < len(body) and time.monotonic() < deadline:
+            if not (size := connection.recv_into(body[frame.tell() :])):
+                break
+            frame.seek(frame.tell() + size)
+    connection.setblocking(False)
+
+
+def _receive(transport: Any) -> tuple[bytes, Exception | None]:
     pieces = []
     try:
+        if not isinstance(transport, KafkaSSLTransport):
+            _fill_frame(transport._sock, transport._protocol.parser)
         # TLS may hold decrypted bytes back, which no selector would report.
         while piece := transport._sock.recv(_READ_BYTES):
             pieces.append(piece)
             if not isinstance(transport, KafkaSSLTransport):
-                return memoryview(piece), None
+                return piece, None
         error = KafkaConnectionError("socket disconnected")
     except (BlockingIOError, InterruptedError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
         error = None
@@ -95,10 +117,6 @@ class _Frame(KafkaBytes):  # type: ignore[misc]
         if size is None and len(self) > _LARGE_FRAME_BYTES:
             return memoryview(self)[self._idx :]
         return super().read(size)
-
-    def write(self, data: bytes | memoryview) -> None:
-        memoryview(self)[self._idx : self._idx + len(data)] = data
-        self._idx += len(data)
 
 
 def mend_socket_reads() -> None:

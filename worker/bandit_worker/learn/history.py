@@ -7,6 +7,7 @@ not depend on how the events were batched, and the model can be changed at any m
 import numpy as np
 
 from bandit_worker.columns.kernel import Floats, Ints, Table, kernel
+from bandit_worker.columns.numbering import distinct
 from bandit_worker.formats.evidence import DELAY_EDGES
 from bandit_worker.formats.snapshot import (
     EPOCH,
@@ -112,8 +113,8 @@ def traffic_shares(history: HistoryState, now: int) -> Floats:
 
 def _regroup(spans: Ints, now: int) -> tuple[Table, Ints]:
     """Epochs that cover the spans, and the epoch of each. Spans are aligned, so they nest or are apart."""
-    distinct, which = np.unique(spans, return_inverse=True)
-    starts, levels = np.divmod(distinct, _LEVELS)
+    distinct_spans, which = distinct(spans)
+    starts, levels = np.divmod(distinct_spans, _LEVELS)
     if now > NEVER:
         _widen(starts, levels, now)
     order = np.lexsort((-levels, starts))

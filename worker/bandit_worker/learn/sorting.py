@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Ints, Table, concatenate
+from bandit_worker.columns.kernel import Ints, concatenate
+from bandit_worker.columns.numbering import Numbering
 from bandit_worker.formats.evidence import CLICK_CELL, IMPRESSION_CELL, Evidence, Samples
 from bandit_worker.learn.experiment import Cells
 
@@ -17,7 +19,9 @@ def cells_by_experiment(
     impressions = concatenate([each.impressions for each in inbox], IMPRESSION_CELL)
     clicks = concatenate([each.clicks for each in inbox], CLICK_CELL)
     samples = Samples.merge([each.samples for each in inbox])
-    keys = np.unique(np.concatenate([impressions["arm"], clicks["arm"]]))
+    numbering = Numbering()
+    numbers = [numbering.number(table["arm"]) for table in (impressions, clicks, samples.rows)]
+    keys = numbering.keys
     if not all(map(arm_names.__contains__, keys.tolist())):
         for evidence in inbox:
             if not all(map(arm_names.__contains__, evidence.names.keys.tolist())):
@@ -25,21 +29,22 @@ def cells_by_experiment(
 
     members: dict[str | None, list[int]] = defaultdict(list)
     names = [arm_names.get(key, (None, "")) for key in keys.tolist()]
-    for index, (experiment, _) in enumerate(names):
-        members[experiment].append(index)
+    for index in np.argsort(keys).tolist():  # so that the order of new arms does not depend on the events'
+        members[names[index][0]].append(index)
     group, place = np.empty((2, len(keys)), np.int64)
     for number, indexes in enumerate(members.values()):
         group[indexes], place[indexes] = number, np.arange(len(indexes))
 
-    def parts(table: Table) -> Iterator[tuple[Ints, Ints]]:
+    def parts(arms: Ints) -> Iterator[tuple[Ints, Ints]]:
         """For each experiment its rows, and their arms' places among its own."""
-        arms = keys.searchsorted(table["arm"])
-        order = np.argsort(group[arms], kind="stable")
-        for rows in np.split(order, group[arms[order]].searchsorted(np.arange(1, len(members)))):
-            yield rows, place[arms[rows]]
+        groups = group[arms].astype(np.min_scalar_type(len(members)))  # numpy sorts small integers by radix
+        order = np.argsort(groups, kind="stable")
+        places, ends = place[arms[order]], np.bincount(groups, minlength=len(members)).cumsum().tolist()
+        for start, end in pairwise([0, *ends]):
+            yield order[start:end], places[start:end]
 
     for (experiment, indexes), shown, clicked, sampled in zip(
-        members.items(), parts(impressions), parts(clicks), parts(samples.rows), strict=False
+        members.items(), *map(parts, numbers), strict=True
     ):
         own = samples.take(sampled[0])
         own.rows["arm"] = sampled[1]
