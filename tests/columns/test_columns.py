@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, combine, split
+from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, Splitter, combine
 from bandit_worker.columns.hashing import hash_bytes
 from bandit_worker.columns.kernel import as_bytes, table_type
 from bandit_worker.columns.numbering import Numbering
@@ -31,7 +31,10 @@ def test_combine_and_split_agree_with_plain_python(rows):
         [(key, *[value] * 4) for key, value in rows],
         table_type("key", "sum", "least", "most", floats=("float",)),
     )
-    assert [part.tolist() for part in split([table[:2], table[:0], table[2:]], table.dtype, "key", 3)] == [
+    splitter = Splitter(table.dtype, "key", 3)
+    for piece in (table[:2], table[:0], table[2:]):
+        splitter.add(piece)
+    assert [part.tolist() for part in splitter.parts()] == [
         [row for row in table.tolist() if row[0] % 3 == n] for n in range(3)
     ]
     groups = {key: [value for other, value in rows if other == key] for key, _ in rows}

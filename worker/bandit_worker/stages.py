@@ -27,7 +27,7 @@ class Stages:
         least_progress = outbox.newest_progress() - micros(config.max_outage)
         for source in idle:
             outbox.note_end(source, least_progress)
-        (message,) = outbox.take_round(1, self._partition_counts, config)
+        (message,) = outbox.take_round(self._partition_counts, config)
         joined = self.shard.apply(message)
         assert joined is not None
         return joined

@@ -6,7 +6,7 @@ import platform
 import numpy as np
 from kafka.record import MemoryRecordsBuilder
 
-from bandit_worker.columns.grouping import split
+from bandit_worker.columns.grouping import Splitter
 from bandit_worker.columns.kernel import as_bytes
 from bandit_worker.columns.packing import pack, unpack
 from bandit_worker.config import Config
@@ -35,7 +35,9 @@ def warm_up(config: Config) -> None:
     data = as_bytes(bytes(builder.buffer()))
     list(unbatch(Partition("", 0), data, find_batches(data), 0))
     unpack(bytes(pack(np.zeros((2, 2), np.int64))), 2, 2)
-    split([np.zeros(2, INVALID_ROW)], INVALID_ROW, "id_high", 2)
+    splitter = Splitter(INVALID_ROW, "id_high", 2)
+    splitter.add(np.zeros(2, INVALID_ROW))
+    splitter.parts()
 
     policies = {
         each.policy: {"policy": each.policy, "features": {"n": "number"}}

@@ -21,20 +21,28 @@ def combine(table: Table, reductions: Ints) -> Table:
     return table[: _combine(matrix, matrix.view(np.float64), reductions, slots)]
 
 
-def split(tables: list[Table], dtype: np.dtype[Any], field: str, parts: int) -> list[Table]:
-    """All the tables' rows by `field`, which has 32 bits, modulo `parts`. Each part keeps their order."""
-    if parts == 1:
-        return [concatenate(tables, dtype)]
-    matrices, by = [as_matrix(each) for each in tables if len(each)], (dtype.names or ()).index(field)
-    cursors = np.zeros(parts + 1, np.int64)
-    for matrix in matrices:
-        _count(matrix, by, cursors[1:])
-    cursors = cursors.cumsum()
-    ordered = np.empty(cursors[-1], dtype)
-    pieces = [ordered[start:end] for start, end in pairwise(cursors.tolist())]
-    for matrix in matrices:
-        _scatter(matrix, by, cursors[:-1], as_matrix(ordered))
-    return pieces
+class Splitter:
+    """Collects tables, and deals their rows out by a 32-bit field, modulo the number of parts."""
+
+    def __init__(self, dtype: np.dtype[Any], field: str, parts: int) -> None:
+        self._dtype, self._by = dtype, (dtype.names or ()).index(field)
+        self._tables: list[Table] = []
+        self.counts = np.zeros(parts, np.int64)
+
+    def add(self, table: Table) -> None:
+        if len(table):
+            self._tables.append(table)
+            _count(as_matrix(table), self._by, self.counts)
+
+    def parts(self) -> list[Table]:
+        """Each in the order that its rows were added."""
+        if len(self.counts) == 1:
+            return [concatenate(self._tables, self._dtype)]
+        ends = self.counts.cumsum()
+        ordered, cursors = np.empty(ends[-1], self._dtype), ends - self.counts
+        for table in self._tables:
+            _scatter(as_matrix(table), self._by, cursors, as_matrix(ordered))
+        return [ordered[start:end] for start, end in pairwise([0, *ends.tolist()])]
 
 
 @inlined

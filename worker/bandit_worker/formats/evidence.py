@@ -44,9 +44,9 @@ class Samples(msgspec.Struct):
     """Each row's context."""
 
     def take(self, which: Ints | slice) -> "Samples":
-        return Samples(
-            self.rows[which] if isinstance(which, slice) else self.rows.take(which), self.values[which]
-        )
+        if isinstance(which, slice):
+            return Samples(self.rows[which], self.values[which])
+        return Samples(self.rows.take(which), self.values.take(which, axis=0))
 
     def renumbered(self, arms: Ints) -> "Samples":
         """With each row's arm looked up in `arms`, and without the rows that become -1."""

@@ -11,7 +11,7 @@ from bandit_worker.columns.slices import Slices
 from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, INVALID_ROW, HeldLetter
 from bandit_worker.units import NEVER
 
-CHUNK_RECORDS = 8192
+CHUNK_RECORDS = 4096
 CHUNK_BYTES = 2 << 20
 
 
@@ -38,11 +38,11 @@ class Records:
     def key_at(self, index: int) -> bytes | None:
         return None if self.keys is None or self.keys.sizes[index] < 0 else self.keys[index]
 
-    def chunks(self) -> Iterator["Records"]:
+    def chunks(self, most_records: int = CHUNK_RECORDS) -> Iterator["Records"]:
         ends, start = np.cumsum(self.values.sizes), 0
         while start < len(self):
             full = int(ends.searchsorted(CHUNK_BYTES + (ends[start - 1] if start else 0)))
-            end = min(max(full, start + 1), start + CHUNK_RECORDS)
+            end = min(max(full, start + 1), start + most_records)
             yield self.take(slice(start, end))
             start = end
 

@@ -17,6 +17,7 @@ BATCH = table_type(
 CODEC_BITS, LOG_APPEND_TIME, TRANSACTIONAL, CONTROL = 7, 8, 16, 32
 
 _LENGTH_END, _MAGIC_AT, _CRC_AT, _CHECKED_FROM, _HEADER_BYTES = 12, 16, 17, 21, 61
+_CHECKED_AT_ONCE = 192 << 10
 _OLD_FORMAT, _TOO_SHORT = -1, -2
 # The CRC-32C of any message followed by its own CRC.
 _RESIDUE = 0x48674BC7
@@ -31,9 +32,12 @@ def find_batches(data: Bytes) -> Table:
     if count == _TOO_SHORT:
         raise ValueError("its length is impossible")
     batches = batches[:count].copy()
-    chain = np.empty(len(data), np.uint8)
-    if count and crc32c.crc32c(chain[: _chain_checksums(data, batches, chain)].data) != _RESIDUE:
-        raise ValueError("its checksum is wrong")
+    # A few at a time, so that their copy stays in the processor's cache.
+    step = max(count * _CHECKED_AT_ONCE // max(len(data), 1), 1)
+    for some in (batches[start : start + step] for start in range(0, count, step)):
+        chain = np.empty(some["end"][-1] - some["start"][0] + _HEADER_BYTES, np.uint8)
+        if crc32c.crc32c(chain[: _chain_checksums(data, some, chain)].data) != _RESIDUE:
+            raise ValueError("its checksum is wrong")
     return batches
 
 

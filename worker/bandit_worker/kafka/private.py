@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import kafka.codec
 import kafka.protocol.parser
 import kafka.record.default_records
+import numpy as np
 from kafka import KafkaConsumer
 from kafka.consumer.fetcher import Fetcher
 from kafka.errors import KafkaConnectionError
@@ -80,12 +81,13 @@ def forget_coordinators(admin: Any) -> None:
 def _fill_frame(connection: socket.socket, parser: Any) -> None:
     """Read a large response straight into its place, and not a piece for each turn of the event loop."""
     frame = parser._rbuffer
-    if frame is None or len(frame) < _LARGE_FRAME_BYTES:
+    if not isinstance(frame, _LargeFrame):
         return
     deadline = time.monotonic() + _LONGEST_FILL_S
     connection.settimeout(_LONGEST_FILL_S / 10)
     # The parser is left the last byte, on which it decodes the response.
-    with suppress(TimeoutError), memoryview(frame)[:-1] as body:
+    body = frame.view[:-1]
+    with suppress(TimeoutError):
         while frame.tell() < len(body) and time.monotonic() < deadline:
             if not (size := connection.recv_into(body[frame.tell() :])):
                 break
@@ -112,11 +114,32 @@ def _receive(transport: Any) -> tuple[bytes, Exception | None]:
     return b"".join(pieces), None if pieces else error
 
 
-class _Frame(KafkaBytes):  # type: ignore[misc]
-    def read(self, size: int | None = None) -> Any:
-        if size is None and len(self) > _LARGE_FRAME_BYTES:
-            return memoryview(self)[self._idx :]
-        return super().read(size)
+class _LargeFrame:
+    """As the library's buffer for a response, but neither cleared first nor copied out whole."""
+
+    def __init__(self, size: int) -> None:
+        self.view, self._at = np.empty(size, np.uint8).data, 0
+
+    def __len__(self) -> int:
+        return len(self.view)
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, at: int) -> None:
+        self._at = at
+
+    def read(self, size: int | None = None) -> bytes | memoryview:
+        start, self._at = self._at, len(self) if size is None else min(self._at + size, len(self))
+        return self.view[start:] if size is None else bytes(self.view[start : self._at])
+
+    def write(self, data: bytes) -> None:
+        self.view[self._at : self._at + len(data)] = data
+        self._at += len(data)
+
+
+def _new_frame(size: int) -> Any:
+    return _LargeFrame(size) if size > _LARGE_FRAME_BYTES else KafkaBytes(size)
 
 
 def mend_socket_reads() -> None:
@@ -129,5 +152,5 @@ def speed_up() -> None:
 
     This affects the whole process, so it is for the worker and not for a library user.
     """
-    kafka.protocol.parser.KafkaBytes = _Frame
+    kafka.protocol.parser.KafkaBytes = _new_frame
     kafka.record.default_records.gzip_encode = partial(kafka.codec.gzip_encode, compresslevel=2)

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate
+from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate, kernel
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.formats.evidence import Samples
 from bandit_worker.formats.snapshot import ARM, ExperimentState
 from bandit_worker.learn import context_model, roster
 from bandit_worker.learn.context_model import Conditions, ContextLearner
-from bandit_worker.learn.history import empty_history, extents, with_cells
+from bandit_worker.learn.history import empty_history, with_cells
 from bandit_worker.units import FOREVER, NEVER, micros
 
 _UNSEEN_ARM = np.array([(0, 0, 0, FOREVER, NEVER, NEVER, 0.0)], ARM)
@@ -77,11 +77,7 @@ class Experiment:
             )
             impressions, shown = impressions[shown >= 0], shown[shown >= 0]
             clicks, clicked = clicks[clicked >= 0], clicked[clicked >= 0]
-        np.add.at(arms["impressions"], shown, impressions["impressions"])
-        np.minimum.at(arms["first_seen"], shown, impressions["first"])
-        np.maximum.at(arms["last_seen"], shown, impressions["last"])
-        np.add.at(arms["clicks"], clicked, clicks["clicks"])
-        np.add.at(arms["reward"], clicked, clicks["reward"])
+        _add_totals(arms, impressions, shown, clicks, clicked)
         if len(impressions) or len(clicks):
             self.state.history = with_cells(self.state.history, now, impressions, shown, clicks, clicked)
         if len(cells.samples.rows) and (learner := self.context_learner(now, click_clock)) and self.settings:
@@ -127,8 +123,10 @@ class Experiment:
         if new := [name for name in names if name not in known]:
             state.names += new
             state.arms = concatenate([state.arms, _UNSEEN_ARM.repeat(len(new))], ARM)
-            state.history.sums = np.pad(state.history.sums, ((0, 0), (0, len(new)), (0, 0)))
-            state.history.positions = np.pad(state.history.positions, ((0, 0), (0, len(new)), (0, 0), (0, 0)))
+            state.history.sums, state.history.positions = (
+                np.concatenate([each, np.zeros((len(each), len(new), *each.shape[2:]))], axis=1)
+                for each in (state.history.sums, state.history.positions)
+            )
             if state.context:
                 context_model.add_arms(state.context, len(new))
 
@@ -146,9 +144,29 @@ class Experiment:
         if self.settings is None:
             return
         names, arms = self.state.names, self.state.arms
-        absent = roster.absences(arms, *extents(self.state.history.epochs), now, self.settings)
+        absent = roster.absences(arms, self.state.history.epochs, now, self.settings)
         served = roster.served_arms(names, arms, absent, self.settings)
-        stopped = self.served & ~served
-        arms["served_until"][stopped] = np.minimum(arms["last_seen"][stopped], now)
-        arms["served_until"][served] = FOREVER
+        _mark_served(arms, served, now)
         self._keep_arms(roster.listed_arms(names, arms, absent, self.settings))
+
+
+@kernel
+def _add_totals(arms: Table, impressions: Table, shown: Ints, clicks: Table, clicked: Ints) -> None:
+    for index, cell in enumerate(impressions):
+        arm = arms[shown[index]]
+        arm["impressions"] += cell["impressions"]
+        arm["first_seen"] = min(arm["first_seen"], cell["first"])
+        arm["last_seen"] = max(arm["last_seen"], cell["last"])
+    for index, click in enumerate(clicks):
+        arm = arms[clicked[index]]
+        arm["clicks"] += click["clicks"]
+        arm["reward"] += click["reward"]
+
+
+@kernel
+def _mark_served(arms: Table, served: Bools, now: int) -> None:
+    for index, arm in enumerate(arms):
+        if served[index]:
+            arm["served_until"] = FOREVER
+        elif arm["served_until"] == FOREVER:
+            arm["served_until"] = min(arm["last_seen"], now)

@@ -6,7 +6,7 @@ not depend on how the events were batched, and the model can be changed at any m
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Floats, Ints, Table, kernel
+from bandit_worker.columns.kernel import Floats, Ints, Row, Table, inlined, kernel
 from bandit_worker.columns.numbering import distinct
 from bandit_worker.formats.evidence import DELAY_EDGES
 from bandit_worker.formats.snapshot import (
@@ -45,27 +45,27 @@ def with_cells(
 ) -> HistoryState:
     """The history with more evidence in it. Its arms must include those of the cells."""
     old = history.epochs
-    spans = [old["start"] * _LEVELS + old["level"]]
-    spans += [
-        (cells["bucket"] << cells["level"]) * _LEVELS + cells["level"] for cells in (impressions, clicks)
-    ]
-    epochs, homes = _regroup(np.concatenate(spans), now)
-    old_homes, shown_in, clicked_in = np.split(homes, [len(old), len(old) + len(impressions)])
+    spans = np.empty(len(old) + len(impressions) + len(clicks), np.int64)
+    _list_spans(old, impressions, clicks, spans)
+    epochs, homes = _regroup(spans, now)
+    old_homes, shown_in, clicked_in = (
+        homes[: len(old)],
+        homes[len(old) : len(homes) - len(clicks)],
+        homes[len(old) + len(impressions) :],
+    )
 
     def moved(array: Floats) -> Floats:
         target = np.zeros((len(epochs), *array.shape[1:]))
-        _add_rows(
-            array.reshape(len(array), target[0].size), old_homes, target.reshape(len(epochs), target[0].size)
-        )
+        if array.size:
+            _add_rows(array.reshape(len(array), -1), old_homes, target.reshape(len(epochs), -1))
         return target
 
     merged = HistoryState(
         epochs, moved(history.sums), moved(history.holdout), moved(history.delays), moved(history.positions)
     )
-    for where, times in ((old_homes, old), (shown_in, impressions)):
-        np.minimum.at(epochs["first"], where, times["first"])
-        np.maximum.at(epochs["last"], where, times["last"])
-    _add_impressions(impressions, shown_in, impression_arms, merged.sums, merged.holdout)
+    _add_impressions(
+        old, old_homes, impressions, shown_in, impression_arms, epochs, merged.sums, merged.holdout
+    )
     _add_clicks(clicks, clicked_in, click_arms, merged.sums, merged.holdout, merged.delays)
     _add_positions(merged, IMPRESSION_SUMS, impressions, "impressions", shown_in, impression_arms)
     _add_positions(merged, REWARD_SUMS, clicks, "reward", clicked_in, click_arms)
@@ -114,30 +114,58 @@ def traffic_shares(history: HistoryState, now: int) -> Floats:
 def _regroup(spans: Ints, now: int) -> tuple[Table, Ints]:
     """Epochs that cover the spans, and the epoch of each. Spans are aligned, so they nest or are apart."""
     distinct_spans, which = distinct(spans)
-    starts, levels = np.divmod(distinct_spans, _LEVELS)
     if now > NEVER:
-        _widen(starts, levels, now)
-    order = np.lexsort((-levels, starts))
-    starts, levels = starts[order], levels[order]
-    opens_epoch = np.append(True, starts[1:] >= np.maximum.accumulate(starts + (1 << levels))[:-1])
-    epochs = np.empty(np.count_nonzero(opens_epoch), EPOCH)
-    epochs["start"], epochs["level"] = starts[opens_epoch], levels[opens_epoch]
-    epochs["first"], epochs["last"] = FOREVER, NEVER
-    homes = np.empty(len(order), np.int64)
-    homes[order] = np.cumsum(opens_epoch) - 1
-    return epochs, homes[which]
+        _widen(distinct_spans, now)
+    epochs, homes = np.empty(len(distinct_spans), EPOCH), np.empty(len(distinct_spans), np.int64)
+    count = _cover(distinct_spans, distinct_spans.argsort(), epochs, homes)
+    return epochs[:count], homes[which]
+
+
+@inlined
+def _span(start: int, level: int) -> int:
+    """As one number, which sorts by start and then puts the widest first."""
+    return start * _LEVELS + (_LEVELS - 1 - level)
+
+
+@inlined
+def _start_and_level(span: int) -> tuple[int, int]:
+    return span // _LEVELS, _LEVELS - 1 - span % _LEVELS
 
 
 @kernel
-def _widen(starts: Ints, levels: Ints, now: int) -> None:
-    for index in range(len(starts)):
+def _list_spans(epochs: Table, impressions: Table, clicks: Table, spans: Ints) -> None:
+    for index, epoch in enumerate(epochs):
+        spans[index] = _span(epoch["start"], epoch["level"])
+    for index, cell in enumerate(impressions, len(epochs)):
+        spans[index] = _span(cell["bucket"] << cell["level"], cell["level"])
+    for index, click in enumerate(clicks, len(epochs) + len(impressions)):
+        spans[index] = _span(click["bucket"] << click["level"], click["level"])
+
+
+@kernel
+def _widen(spans: Ints, now: int) -> None:
+    for index in range(len(spans)):
+        start, level = _start_and_level(spans[index])
         while True:
-            width = 2 << levels[index]
-            start = starts[index] & -width
-            if max(now - start - width, start - now) < _AGE_OVER_WIDTH * width:
+            width = 2 << level
+            wider = start & -width
+            if max(now - wider - width, wider - now) < _AGE_OVER_WIDTH * width:
                 break
-            starts[index] = start
-            levels[index] += 1
+            start, level = wider, level + 1
+        spans[index] = _span(start, level)
+
+
+@kernel
+def _cover(spans: Ints, order: Ints, epochs: Table, homes: Ints) -> int:
+    count = end = 0
+    for index in order:
+        start, level = _start_and_level(spans[index])
+        if not count or start >= end:
+            epoch = epochs[count]
+            epoch["start"], epoch["level"], epoch["first"], epoch["last"] = start, level, FOREVER, NEVER
+            count += 1
+        homes[index], end = count - 1, max(end, start + (1 << level))
+    return count
 
 
 @kernel
@@ -147,10 +175,27 @@ def _add_rows(rows: Floats, homes: Ints, target: Floats) -> None:
             target[homes[row], column] += rows[row, column]
 
 
+@inlined
+def _stretch(epoch: Row, times: Row) -> None:
+    epoch["first"], epoch["last"] = min(epoch["first"], times["first"]), max(epoch["last"], times["last"])
+
+
 @kernel
-def _add_impressions(cells: Table, epochs: Ints, arms: Ints, sums: Floats, holdout: Floats) -> None:
+def _add_impressions(
+    old: Table,
+    old_homes: Ints,
+    cells: Table,
+    homes: Ints,
+    arms: Ints,
+    epochs: Table,
+    sums: Floats,
+    holdout: Floats,
+) -> None:
+    for index in range(len(old)):
+        _stretch(epochs[old_homes[index]], old[index])
     for index in range(len(cells)):
-        cell, epoch = cells[index], epochs[index]
+        cell, epoch = cells[index], homes[index]
+        _stretch(epochs[epoch], cell)
         sums[epoch, arms[index], IMPRESSION_SUMS] += cell["impressions"]
         holdout[epoch, IMPRESSION_SUMS] += cell["holdout"] * cell["impressions"]
 

@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Floats, Ints, Table
+from bandit_worker.columns.kernel import Bools, Floats, Table
 from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.learn.history import extents
 from bandit_worker.limits import MAX_ARMS, MAX_UNLISTED_ARMS
 from bandit_worker.units import DAY, NEVER, micros
 
@@ -15,6 +16,8 @@ LISTED_AFTER_RETIRING = 30 * DAY
 
 
 def among(names: list[str], chosen: Collection[str]) -> Bools:
+    if not chosen:
+        return np.zeros(len(names), np.bool_)
     return np.fromiter(map(set(chosen).__contains__, names), np.bool_, len(names))
 
 
@@ -23,15 +26,18 @@ def named_arms(settings: ExperimentConfig) -> tuple[str, ...]:
     return settings.arms or tuple(settings.pinned)
 
 
-def absences(arms: Table, first: Ints, last: Ints, now: int, settings: ExperimentConfig) -> Floats:
-    """How long the experiment has had traffic without each arm. `first` and `last` are its epochs'.
+def absences(arms: Table, epochs: Table, now: int, settings: ExperimentConfig) -> Floats:
+    """How long the experiment has had traffic without each arm. Too short to matter may be 0.
 
     A pause of the whole experiment counts for little, or the first impressions after it would retire
     every other arm.
     """
-    times = np.minimum(np.column_stack([first, last]).ravel(), now)
-    if not len(times):
+    last_seen = arms["last_seen"]
+    if not len(epochs) or now - last_seen.min(where=last_seen > NEVER, initial=now) <= micros(
+        settings.retire_after
+    ):
         return np.zeros(len(arms))
+    times = np.minimum(np.column_stack(extents(epochs)).ravel(), now)
     steps = np.diff(times, prepend=times[0])
     steps[::2] = np.minimum(steps[::2], micros(settings.retire_after) // 2)
     return np.asarray(steps.sum() - np.interp(arms["last_seen"], times, steps.cumsum()))

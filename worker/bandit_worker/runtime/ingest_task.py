@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter, deque
+from collections.abc import Iterator
 
 from bandit_worker.config import Config
 from bandit_worker.errors import StateError
@@ -9,15 +10,18 @@ from bandit_worker.formats.shuffle import SHUFFLE, all_sources, source_of
 from bandit_worker.ingest.decoder import Decoder
 from bandit_worker.ingest.outbox import Cursor, Outbox
 from bandit_worker.ingest.progress import Progress
-from bandit_worker.ingest.records import Rows
+from bandit_worker.ingest.records import Records, Rows
+from bandit_worker.ingest.round import most_bytes_for_row
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.runtime.log import Clock, Commit, Fetch, Log, Partition
 from bandit_worker.units import MINUTE, NEVER, micros
 
 logger = logging.getLogger(__name__)
 
-# Half of what an internal topic takes: the chunk that fills a round may be large too.
-ROUND_BYTES = 4_000_000
+# A third of what an internal topic takes: the chunk that fills a round may be large too.
+MESSAGE_BYTES = 2_500_000
+# In memory. Large rounds spread the cost of each message over many rows.
+ROUND_BYTES = 20_000_000
 _LETTERS_PER_TURN, _LETTER_BYTES_PER_TURN = 10_000, 8 << 20
 # An idle partition trails the newest by max_outage, so pausing at just that distance would deadlock.
 _PAUSE_MARGIN = 5 * MINUTE
@@ -26,10 +30,10 @@ _COMPLAINT_INTERVAL_S = 60
 
 class IngestTask:
     def __init__(self, config: Config, log: Log, clock: Clock, shards: int, owned: list[Partition]) -> None:
-        self._log, self._clock, self._shards = log, clock, shards
+        self._log, self._clock, self._context_width = log, clock, 0
         self._topics = config.kafka.input_topics
         self._sources = {partition: self._source(partition) for partition in owned}
-        self._outbox = Outbox(self._load_cursors())
+        self._outbox = Outbox(self._load_cursors(), shards)
         self._backlog: deque[Fetch] = deque()
         self._in_flight: dict[Partition, Commit] = {}
         self._acknowledged: dict[Partition, Commit] = {}
@@ -43,7 +47,7 @@ class IngestTask:
 
     def configure(self, config: Config) -> None:
         self._config, self._decoder = config, Decoder(config)
-        self._outbox.context_width = max(self._outbox.context_width, self._decoder.context_width)
+        self._context_width = max(self._context_width, self._decoder.context_width)
 
     @property
     def is_busy(self) -> bool:
@@ -71,9 +75,9 @@ class IngestTask:
 
     def decode(self, fetches: list[Fetch]) -> None:
         """Decode a round's worth, and send the dead letters. The rest waits for the next turn."""
-        self._backlog.extend(fetches)
+        self._backlog.extend(each._replace(chunks=self._within_a_message(each.chunks)) for each in fetches)
         outbox, letters, letter_bytes = self._outbox, 0, 0
-        while self._backlog and outbox.size_bytes < ROUND_BYTES:
+        while self._backlog and self._fullness() < 1:
             if letters >= _LETTERS_PER_TURN or letter_bytes >= _LETTER_BYTES_PER_TURN:
                 break
             fetch = self._backlog[0]
@@ -135,18 +139,28 @@ class IngestTask:
         """Call after `commit`. A round must not overtake a lost one, or the shards would skip its rows."""
         outbox, now = self._outbox, self._clock.seconds()
         is_behind = not all(cursor.caught_up for cursor in outbox.cursors.values())
-        is_urgent = outbox.size_bytes >= ROUND_BYTES // 2 or (self._was_behind and not is_behind)
+        is_urgent = self._fullness() >= 0.5 or (self._was_behind and not is_behind)
         if not outbox or not (is_urgent or now >= self._last_round_s + least_interval_s):
             return
         self._last_round_s, self._was_behind = now, is_behind
-        for shard, message in enumerate(
-            outbox.take_round(self._shards, self._partition_counts, self._config)
-        ):
+        for shard, message in enumerate(outbox.take_round(self._partition_counts, self._config)):
             self._log.writer.send(Partition(self._config.kafka.shuffle_topic, shard), SHUFFLE.encode(message))
         cursors = ((partition, outbox.cursors[source]) for partition, source in self._sources.items())
         self._in_flight = {
             partition: Commit(each.offset, each.progress.to_metadata()) for partition, each in cursors
         }
+
+    def _fullness(self) -> float:
+        waiting = self._outbox.round
+        return max(
+            waiting.most_message_bytes(self._context_width) / MESSAGE_BYTES,
+            waiting.memory_bytes / ROUND_BYTES,
+        )
+
+    def _within_a_message(self, chunks: Iterator[Records]) -> Iterator[Records]:
+        for records in chunks:
+            most = max(MESSAGE_BYTES // most_bytes_for_row(self._context_width), 1)
+            yield from records.chunks(most) if len(records) > most else [records]
 
     def _source(self, partition: Partition) -> int:
         return source_of(self._topics.index(partition.topic), partition.partition)

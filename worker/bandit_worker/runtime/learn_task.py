@@ -21,8 +21,10 @@ from bandit_worker.units import to_datetime
 
 logger = logging.getLogger(__name__)
 
-# Publishing may take at most a quarter of the worker's time, however many experiments there are.
-_REST_OVER_WORK = 3
+# Publishing may take at most a quarter of the worker's time, however many experiments there are. In a
+# backlog it may take a twentieth, since reading on is the quickest way to a policy that is up to date.
+_REST_OVER_WORK, _REST_OVER_WORK_IN_BACKLOG = 3, 19
+_LEAST_WORK_FOR_EXPERIMENT_S = 0.001
 
 
 class LearnTask:
@@ -41,8 +43,8 @@ class LearnTask:
         self._published_offset = self._current_from = 0
         self._author = uuid4().hex
         self._is_tick_wanted, self._is_tick_pending = True, False
-        self._next_tick_s = self._rested_s = clock.seconds()
-        self._was_behind = False
+        self._next_tick_s = self._published_s = clock.seconds()
+        self._work_s, self._was_behind = 0.0, False
         self.outlook: Outlook | None = None
         """What was last published."""
 
@@ -75,18 +77,19 @@ class LearnTask:
             self.learner.apply(record)
             if isinstance(record, Tick) and record.author == self._author:
                 self._publish()
-                now_s = self._clock.seconds()
-                self._rested_s = now_s + _REST_OVER_WORK * (now_s - started_s)
+                self._published_s = self._clock.seconds()
+                self._work_s = self._published_s - started_s
                 self._is_tick_pending, self._was_behind = False, bool(self.learner.shards_behind)
             elif isinstance(record, Tick):
                 self._is_tick_wanted = True  # its author may have died before publishing
 
     def tick_if_due(self) -> None:
         now_s = self._clock.seconds()
-        # A policy from the middle of a backlog is out of date, so the one at its end does not wait.
-        is_due = now_s >= self._next_tick_s or (self._was_behind and not self.learner.shards_behind)
-        has_reason = self._is_tick_wanted or self.learner.has_news
-        if self._is_tick_pending or not (is_due and has_reason and now_s >= self._rested_s):
+        if (
+            self._is_tick_pending
+            or not (self._is_tick_wanted or self.learner.has_news)
+            or now_s < self._due_s()
+        ):
             return
         published = (self._policies.highest.get(name.encode()) for name in self._experiment_names())
         least_version = 1 + max((each.version for each in published if each), default=0)
@@ -118,6 +121,15 @@ class LearnTask:
     def save(self) -> None:
         self._snapshots.save(SNAPSHOT.encode(self.learner.snapshot()), Position(self.offset, self.offset))
         self._saved_offset = self.offset
+
+    def _due_s(self) -> float:
+        if not self.learner.shards_behind:
+            # A policy from the middle of a backlog is out of date, so the one at its end does not wait.
+            rested_s = self._published_s + _REST_OVER_WORK * self._work_s
+            return self._published_s if self._was_behind else max(self._next_tick_s, rested_s)
+        # The last publication may have had no data to work on.
+        work_s = max(self._work_s, _LEAST_WORK_FOR_EXPERIMENT_S * len(self._config.experiments))
+        return max(self._next_tick_s, self._published_s + _REST_OVER_WORK_IN_BACKLOG * work_s)
 
     def _experiment_names(self) -> set[str]:
         return {*self._config.experiments, *self.learner.configured.experiments}

@@ -1,0 +1,90 @@
+"""The rows that will travel together: one shuffle message for every shard."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from bandit_worker.columns.grouping import Splitter
+from bandit_worker.columns.kernel import Floats, Ints, Table, stack
+from bandit_worker.columns.numbering import Numbering
+from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, INVALID_ROW, ArmNames, HeldLetter
+from bandit_worker.ingest.records import Rows
+
+# A bound on one row in a message, and on what an arm takes besides its names.
+_ROW_BYTES = 48
+_NAME_OVERHEAD_BYTES = 16
+
+
+def most_bytes_for_row(context_width: int) -> int:
+    """In the evidence, a context comes with its impression and again with its clicks."""
+    return _ROW_BYTES + 16 * context_width
+
+
+class Share(NamedTuple):
+    """One shard's."""
+
+    impressions: Table
+    contexts: Floats
+    clicks: Table
+    invalid: Table
+    names: ArmNames
+    held_letters: list[HeldLetter]
+
+
+class Round:
+    def __init__(self, shards: int) -> None:
+        self._shards = shards
+        self._impressions, self._clicks, self._invalid = (
+            Splitter(row, "id_high", shards) for row in (IMPRESSION_ROW, CLICK_ROW, INVALID_ROW)
+        )
+        self._contexts: list[tuple[Ints, Floats]] = []
+        self._arms, self._names = Numbering(), list[tuple[str, str]]()
+        self._held: dict[tuple[int, int], HeldLetter] = {}
+        self._text_bytes = 0
+        self.memory_bytes = 0
+
+    def add(self, rows: Rows) -> None:
+        self._clicks.add(rows.clicks)
+        self._invalid.add(rows.invalid)
+        self._held |= {(each.source, each.offset): each for each in rows.held_letters}
+        self._text_bytes += sum(len(each.letter) for each in rows.held_letters)
+        self.memory_bytes += sum(
+            each.nbytes for each in (rows.impressions, rows.contexts, rows.clicks, rows.invalid)
+        )
+        if len(rows.impressions):
+            self._impressions.add(rows.impressions)
+            self._contexts.append((rows.impressions["id_high"], rows.contexts))
+            self._arms.number(rows.impressions["arm"])
+            new_names = list(map(rows.names.__getitem__, self._arms.keys[len(self._names) :].tolist()))
+            self._names += new_names
+            self._text_bytes += len(msgspec.msgpack.encode(new_names)) + _NAME_OVERHEAD_BYTES * len(new_names)
+
+    def most_message_bytes(self, context_width: int) -> int:
+        """That one shard's message, or the evidence from it, can hold."""
+        rows = self._impressions.counts + self._clicks.counts + self._invalid.counts
+        return int(rows.max()) * most_bytes_for_row(context_width) + self._text_bytes
+
+    def shares(self) -> Iterator[Share]:
+        names = ArmNames(self._arms.keys, msgspec.msgpack.encode(self._names))
+        no_names = ArmNames(names.keys[:0], msgspec.msgpack.encode([]))
+        tables = (
+            self._impressions.parts(),
+            self._split_contexts(),
+            self._clicks.parts(),
+            self._invalid.parts(),
+        )
+        for impressions, contexts, clicks, invalid in zip(*tables, strict=True):
+            negative = clicks[clicks["reward"] < 0][["source", "offset"]].tolist() if self._held else []
+            letters = [self._held[each] for each in negative]
+            yield Share(
+                impressions, contexts, clicks, invalid, names if len(impressions) else no_names, letters
+            )
+
+    def _split_contexts(self) -> list[Floats]:
+        if not any(each.size for _, each in self._contexts):
+            return [np.empty((count, 0)) for count in self._impressions.counts]
+        id_highs, pieces = zip(*self._contexts, strict=True)
+        homes, contexts = np.concatenate(id_highs) % self._shards, stack(list(pieces))
+        return [contexts.compress(homes == shard, axis=0) for shard in range(self._shards)]
