@@ -39,6 +39,9 @@ class Encoder:
         ]
         self._centers, self._scales, self._limits = np.array(numbers).reshape(-1, 3).T.copy()
         self._numbers, self._floors = np.flatnonzero(self._is_number), -self._limits
+        first, count = int(self._number_columns.min(initial=self.size)), len(self._number_columns)
+        is_one_run = self._number_columns.max(initial=0) < first + count  # which numpy copies faster
+        self._number_places = slice(first, first + count) if is_one_run else self._number_columns
 
     def values(self, context: Mapping[str, object]) -> Floats:
         """[1, feature]: each number, or each category's index, as ingest reads them. NaN is missing."""
@@ -54,9 +57,12 @@ class Encoder:
         vectors = np.zeros((len(values), self.size))
         vectors[:, : int(self._intercept)] = 1
         if len(self._number_columns):
-            numbers = (values.take(self._numbers, axis=1) - self._centers) / self._scales
+            numbers = values.take(self._numbers, axis=1)
+            numbers -= self._centers
+            numbers /= self._scales
             numbers[numbers != numbers] = 0
-            vectors[:, self._number_columns] = np.minimum(np.maximum(numbers, self._floors), self._limits)
+            np.minimum(np.maximum(numbers, self._floors, out=numbers), self._limits, out=numbers)
+            vectors[:, self._number_places] = numbers
         if len(self._category_columns):
             indexes = values[:, ~self._is_number]
             rows, which = np.nonzero(indexes >= 0)

@@ -5,7 +5,7 @@ import math
 import msgspec
 import numpy as np
 
-from bandit_worker.columns.kernel import Floats, Ints, Table, concatenate, kernel, stack, table_type
+from bandit_worker.columns.kernel import Bools, Floats, Ints, Table, concatenate, kernel, stack, table_type
 from bandit_worker.formats.envelope import Format
 from bandit_worker.formats.shuffle import ArmNames
 
@@ -48,11 +48,15 @@ class Samples(msgspec.Struct):
             return Samples(self.rows[which], self.values[which])
         return Samples(self.rows.take(which), self.values.take(which, axis=0))
 
+    def where(self, keep: Bools) -> "Samples":
+        """May share memory with these."""
+        return self if keep.all() else self.take(np.flatnonzero(keep))
+
     def renumbered(self, arms: Ints) -> "Samples":
         """With each row's arm looked up in `arms`, and without the rows that become -1."""
-        kept = self.take(np.flatnonzero(arms[self.rows["arm"]] >= 0))
-        kept.rows["arm"] = arms[kept.rows["arm"]]
-        return kept
+        rows = self.rows.copy()
+        rows["arm"] = arms[rows["arm"]]
+        return Samples(rows, self.values).where(rows["arm"] >= 0)
 
     @staticmethod
     def none(width: int = 0) -> "Samples":
@@ -60,6 +64,7 @@ class Samples(msgspec.Struct):
 
     @staticmethod
     def merge(parts: list["Samples"]) -> "Samples":
+        parts = [each for each in parts if len(each.rows)] or parts[:1]
         return Samples(
             concatenate([each.rows for each in parts], SAMPLE), stack([each.values for each in parts])
         )

@@ -17,12 +17,10 @@ from bandit_worker.formats.snapshot import (
     POSITION_CLASSES,
     Cohort,
     ContextState,
-    HistoryState,
     position_class,
 )
 from bandit_worker.join.attribution import EARLY
-from bandit_worker.learn.delay import delay_curve, shares_by_curve
-from bandit_worker.learn.history import extents
+from bandit_worker.learn.conditions import Conditions
 from bandit_worker.learn.reservoir import Reservoir
 from bandit_worker.learn.scaling import described_features, learn_scales
 from bandit_worker.messages.model import Feature
@@ -35,27 +33,6 @@ _BATCH_ROWS, _BATCH_GROWTH, _LARGEST_BATCH = 2000, 20, 50_000
 _FIRST_ROWS, _FIRST_CLICKS, _MOST_WAITING_VALUES = 1000, 30, 4_000_000
 _MOST_COHORTS = 8
 _MOST_STEPS, _CLOSE_ENOUGH, _LONGEST_STEP = 12, 0.01, 1.5
-
-
-class Conditions:
-    """What the experiment's plain history says of rewards and their delays."""
-
-    def __init__(self, history: HistoryState, settings: ExperimentConfig, now: int, click_clock: int) -> None:
-        self.now, self.click_clock, self._window = now, click_clock, micros(settings.attribution_window)
-        first, last = extents(history.epochs)
-        self._curve = delay_curve(history.delays, click_clock - last)
-        heard, (impressions, reward, squares) = first <= click_clock + EARLY, history.sums.sum(axis=1).T
-        exposure, self.clicks = self.arrived(first, last) @ impressions, history.delays[heard].sum()
-        if settings.reward == "bernoulli":
-            self.mean = (reward[heard].sum() + 0.5) / (max(exposure, reward[heard].sum()) + 1)
-            self.variance = self.mean * (1 - self.mean)
-        else:
-            self.mean, mean_square = (each[heard].sum() / max(exposure, 1) for each in (reward, squares))
-            self.variance = max(mean_square - self.mean**2, mean_square / (1 + exposure)) or 1.0
-
-    def arrived(self, first: Ints, last: Ints) -> Floats:
-        """The share of clicks that is in, for impressions between these times."""
-        return shares_by_curve(self._curve, first, last, self.click_clock, self._window)
 
 
 class ContextFit(NamedTuple):
@@ -100,8 +77,10 @@ class ContextLearner:
         state, rows = self.state, samples.rows
         if self._conditions.now > NEVER:
             rows["time"] = np.minimum(rows["time"], self._conditions.now)  # or a wild one would wait for ever
-        Reservoir(state).add(samples.take(np.flatnonzero(rows["is_click"] == 0)))
-        np.add.at(state.position_rewards, position_class(rows["position"]), rows["reward"])
+        Reservoir(state).add(samples)
+        state.position_rewards += np.bincount(
+            position_class(rows["position"]), rows["reward"], POSITION_CLASSES
+        )
         waiting = Samples.merge([state.waiting, samples])
         state.waiting = waiting.take(np.lexsort((waiting.rows["is_click"], waiting.rows["time"])))
         self._decay()
@@ -111,15 +90,15 @@ class ContextLearner:
             done += size
             end = shown[done] if done < len(shown) else len(state.waiting.rows)
             held, start = self._absorb(Samples.merge([held, state.waiting.take(slice(start, end))])), end
-        state.waiting = Samples.merge([held, state.waiting.take(slice(start, None))])
+        # A copy, or the few rows that are left would keep all of them in memory.
+        state.waiting = Samples.merge([held, state.waiting.take(np.arange(start, len(state.waiting.rows)))])
 
     def fit(self) -> ContextFit:
         """Includes the rows that wait for their batch to fill."""
-        waiting = self.state.waiting.take(np.flatnonzero(~self._is_ahead(self.state.waiting.rows)))
-        scales = learn_scales(self.state.scales, waiting.values, self._settings)
-        encoder = self._encoder(scales)
+        waiting = self.state.waiting.where(~self._is_ahead(self.state.waiting.rows))
+        features, encoder = self._encoder(learn_scales(self.state.scales, waiting.values, self._settings))
         refitted = self._refit(encoder, waiting.rows, encoder.vectors(waiting.values))
-        return ContextFit(described_features(scales, self._settings), encoder, *refitted)
+        return ContextFit(features, encoder, *refitted)
 
     def _batch_size(self, waiting: int) -> int:
         state, size = self.state, self._settings.batch_size
@@ -139,8 +118,9 @@ class ContextLearner:
         """Clicks that a backlog brought before their impressions have any exposure."""
         return np.asarray((rows["is_click"] == 1) & (rows["time"] > self._conditions.click_clock + EARLY))
 
-    def _encoder(self, scales: Floats) -> Encoder:
-        return Encoder(described_features(scales, self._settings), not self._settings.raw_features)
+    def _encoder(self, scales: Floats) -> tuple[list[Feature], Encoder]:
+        features = described_features(scales, self._settings)
+        return features, Encoder(features, not self._settings.raw_features)
 
     def _memory(self, times: Ints) -> Floats:
         half_life, state = self._settings.half_life, self.state
@@ -161,8 +141,8 @@ class ContextLearner:
                 sums *= self._memory(np.array([before]))[0]
 
     def _reward_sums(self, rows: Table, vectors: Floats) -> Floats:
-        sums, is_click = self.state.rewards.copy(), rows["is_click"] == 1
-        clicks = rows[is_click]
+        sums, is_click = self.state.rewards.copy(), np.flatnonzero(rows["is_click"])
+        clicks = rows.take(is_click)
         np.add.at(
             sums,
             clicks["arm"],
@@ -170,21 +150,15 @@ class ContextLearner:
         )
         return sums
 
-    def _expand(
-        self, rows: Table, vectors: Floats, exposure: Floats, at: Floats, factors: Floats
-    ) -> Quadratic:
-        exposure = (
-            exposure
-            * (1 - rows["is_click"])
-            * self._memory(rows["time"])
-            * factors[position_class(rows["position"])]
-        )
-        return regression.expand(vectors, rows["arm"], exposure, at, self._is_logistic)
+    def _weights(self, rows: Table) -> Floats:
+        """What each row counts as an impression, once its window has closed."""
+        return np.asarray((1 - rows["is_click"]) * self._memory(rows["time"]))
 
     def _refit(self, encoder: Encoder, rows: Table, vectors: Floats) -> tuple[Estimate, Floats]:
         """Newton's method on these rows, with the cohorts as the prior."""
         state, scale, conditions = self.state, self._scale, self._conditions
-        rewards, exposure = self._reward_sums(rows, vectors), conditions.arrived(rows["time"], rows["time"])
+        rewards, classes = self._reward_sums(rows, vectors), position_class(rows["position"])
+        exposure = self._weights(rows) * conditions.arrived(rows["time"], rows["time"])
         past = Quadratic(np.zeros((*rewards.shape, encoder.size)), np.zeros(rewards.shape))
         for cohort, share in zip(state.cohorts, self._cohort_shares(), strict=True):
             past = Quadratic(past.curvature + share * cohort.curvature, past.slope + share * cohort.slope)
@@ -192,18 +166,20 @@ class ContextLearner:
         at = np.where(np.isnan(state.coefficients), start, state.coefficients)
         spreads = state.spreads if len(state.spreads) else regression.first_spreads(encoder.size, scale)
         positions = Reservoir(state).position_check(encoder, conditions.arrived, self._is_logistic)
+        clicks = state.position_rewards.clip(0) * abs(conditions.mean) / conditions.variance
+        factors = np.empty(0)
         for _ in range(_MOST_STEPS):
-            clicks, expected = (
-                state.position_rewards.clip(0) * abs(conditions.mean) / conditions.variance,
-                positions(at),
-            )
+            expected, before = positions(at), factors
             factors = (
                 visibility.ratios(clicks, expected)
                 if visibility.differ(clicks, expected)
                 else np.ones(len(clicks))
             )
-            new = self._expand(rows, vectors, exposure, at, factors)
-            whole = Quadratic(past.curvature + new.curvature, past.slope + new.slope)
+            if self._is_logistic or not np.array_equal(factors, before):  # a linear sum is the same anywhere
+                new = regression.expand(
+                    vectors, rows["arm"], exposure * factors[classes], at, self._is_logistic
+                )
+                whole = Quadratic(past.curvature + new.curvature, past.slope + new.slope)
             if self._settings.ridge:
                 estimate = regression.ridge(whole, rewards, self._settings.ridge)
             else:
@@ -218,14 +194,15 @@ class ContextLearner:
     def _absorb(self, batch: Samples) -> Samples:
         """Sum a batch into a cohort. Returns its clicks that must wait."""
         state, is_ahead = self.state, self._is_ahead(batch.rows)
-        held, batch = batch.take(np.flatnonzero(is_ahead)), batch.take(np.flatnonzero(~is_ahead))
+        held, batch = batch.where(is_ahead), batch.where(~is_ahead)
         state.scales = learn_scales(state.scales, batch.values, self._settings)
-        encoder, rows = self._encoder(state.scales), batch.rows
+        (_, encoder), rows = self._encoder(state.scales), batch.rows
         vectors = encoder.vectors(batch.values)
         (state.coefficients, _, state.spreads), factors = self._refit(encoder, rows, vectors)
         state.rewards = self._reward_sums(rows, vectors)
         times = rows["time"][rows["is_click"] == 0]
-        summed = self._expand(rows, vectors, np.ones(len(rows)), state.coefficients, factors)
+        exposure = self._weights(rows) * factors[position_class(rows["position"])]
+        summed = regression.expand(vectors, rows["arm"], exposure, state.coefficients, self._is_logistic)
         state.cohorts.append(Cohort(int(times.min()), int(times.max()), *summed))
         self._merge_cohorts()
         return held

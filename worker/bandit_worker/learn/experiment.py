@@ -10,7 +10,8 @@ from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.formats.evidence import Samples
 from bandit_worker.formats.snapshot import ARM, ExperimentState
 from bandit_worker.learn import context_model, roster
-from bandit_worker.learn.context_model import Conditions, ContextLearner
+from bandit_worker.learn.conditions import Conditions
+from bandit_worker.learn.context_model import ContextLearner
 from bandit_worker.learn.history import empty_history, with_cells
 from bandit_worker.units import FOREVER, NEVER, micros
 
@@ -82,15 +83,10 @@ class Experiment:
             self.state.history = with_cells(self.state.history, now, impressions, shown, clicks, clicked)
         if len(cells.samples.rows) and (learner := self.context_learner(now, click_clock)) and self.settings:
             # Contexts that were read under another config mean other things.
-            samples = cells.samples.take(
-                np.flatnonzero(cells.samples.values[:, 0] == self.settings.features_key)
-            )
-            if len(samples.rows):
-                learner.add(
-                    Samples(samples.rows, samples.values[:, 1 : 1 + len(self.settings.features)]).renumbered(
-                        columns
-                    )
-                )
+            own = cells.samples.where(cells.samples.values[:, 0] == self.settings.features_key)
+            if len(own.rows):
+                features = own.values[:, 1 : 1 + len(self.settings.features)]
+                learner.add(Samples(own.rows, features).renumbered(columns))
         self._review(now)
         return untracked
 

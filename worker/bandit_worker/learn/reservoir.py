@@ -26,15 +26,17 @@ class Reservoir:
     def _share_kept(self) -> float:
         return _SIZE / max(self._state.impressions, _SIZE)
 
-    def add(self, shown: Samples) -> None:
-        state = self._state
+    def add(self, samples: Samples) -> None:
+        state, shown = self._state, np.flatnonzero(samples.rows["is_click"] == 0)
         # Multiples of the golden ratio fall evenly, whatever cycle the rows come in.
-        shown.rows["reward"] = (state.impressions + np.arange(len(shown.rows))) * _GOLDEN % 1
-        state.impressions += len(shown.rows)
-        old, new = (
-            each.take(np.flatnonzero(each.rows["reward"] < self._share_kept))
-            for each in (state.reservoir, shown)
+        tickets = (state.impressions + np.arange(len(shown))) * _GOLDEN % 1
+        state.impressions += len(shown)
+        old, wins = (
+            state.reservoir.where(state.reservoir.rows["reward"] < self._share_kept),
+            tickets < self._share_kept,
         )
+        new = samples.take(shown[wins])
+        new.rows["reward"] = tickets[wins]
         state.reservoir = Samples.merge([old, new])
 
     def newest_values(self, count: int) -> Floats:

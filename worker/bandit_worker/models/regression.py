@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Floats, Ints, kernel
+from bandit_worker.columns.kernel import Floats, Ints, inlined, kernel
 
 _LOGIT_LIMIT = 15.0
 # How far an arm's intercept and its other coefficients are expected to be from the arms' common ones,
@@ -48,7 +48,11 @@ def predict(scores: Floats, is_logistic: bool) -> Floats:
 def expand(vectors: Floats, arms: Ints, exposure: Floats, at: Floats, is_logistic: bool) -> Quadratic:
     """The impressions' part of the negative log-likelihood, about the coefficients `at`."""
     quadratic = Quadratic(np.zeros((*at.shape, at.shape[1])), np.zeros(at.shape))
-    _expand(vectors, np.ascontiguousarray(arms), exposure, np.ascontiguousarray(at), is_logistic, *quadratic)
+    arms, weights = np.ascontiguousarray(arms), exposure.copy()
+    if is_logistic:
+        _linearise(vectors, arms, np.ascontiguousarray(at), weights, quadratic.slope)
+    order = np.argsort(arms.astype(np.min_scalar_type(len(at))), kind="stable")
+    _add_squares(vectors, arms, order, weights, quadratic.curvature)
     return quadratic
 
 
@@ -94,27 +98,46 @@ def pooled(quadratic: Quadratic, rewards: Floats, scale: Scale, spreads: Floats)
 
 
 @kernel
-def _expand(
-    vectors: Floats,
-    arms: Ints,
-    exposure: Floats,
-    at: Floats,
-    is_logistic: bool,
-    curvature: Floats,
-    slope: Floats,
-) -> None:
+def _linearise(vectors: Floats, arms: Ints, at: Floats, weights: Floats, slope: Floats) -> None:
+    """Sums the slope, and scales each row's weight by its curvature."""
     for row in range(len(vectors)):
-        vector, arm, weight = vectors[row], arms[row], exposure[row]
-        if is_logistic:
-            score = 0.0
-            for entry in range(len(vector)):
-                score += vector[entry] * at[arm, entry]
-            rate = 1 / (1 + math.exp(-min(max(score, -_LOGIT_LIMIT), _LOGIT_LIMIT)))
-            for entry in range(len(vector)):
-                slope[arm, entry] += weight * rate * (1 - (1 - rate) * score) * vector[entry]
-            weight *= rate * (1 - rate)
+        vector, coefficients, sums, score = vectors[row], at[arms[row]], slope[arms[row]], 0.0
         for entry in range(len(vector)):
-            if vector[entry]:
-                line, factor = curvature[arm, entry], weight * vector[entry]
-                for other in range(len(vector)):
-                    line[other] += factor * vector[other]
+            score += vector[entry] * coefficients[entry]
+        rate = 1 / (1 + math.exp(-min(max(score, -_LOGIT_LIMIT), _LOGIT_LIMIT)))
+        pull = weights[row] * rate * (1 - (1 - rate) * score)
+        for entry in range(len(vector)):
+            sums[entry] += pull * vector[entry]
+        weights[row] *= rate * (1 - rate)
+
+
+@inlined
+def _next_row(
+    vectors: Floats, arms: Ints, order: Ints, weights: Floats, at: int, arm: int
+) -> tuple[Floats, float, int]:
+    """The row at `at` in the order, its weight and the next place; with no weight if the arm has no more."""
+    if at < len(order) and arms[order[at]] == arm:
+        return vectors[order[at]], weights[order[at]], at + 1
+    return vectors[order[at - 1]], 0.0, at
+
+
+@kernel
+def _add_squares(vectors: Floats, arms: Ints, order: Ints, weights: Floats, curvature: Floats) -> None:
+    """Four rows of an arm at a time, since storing the sums is the slow part."""
+    at, size = 0, vectors.shape[1]
+    while at < len(order):
+        arm = arms[order[at]]
+        a, a_weight, at = _next_row(vectors, arms, order, weights, at, arm)
+        b, b_weight, at = _next_row(vectors, arms, order, weights, at, arm)
+        c, c_weight, at = _next_row(vectors, arms, order, weights, at, arm)
+        d, d_weight, at = _next_row(vectors, arms, order, weights, at, arm)
+        for entry in range(size):
+            p, q, r, s = a_weight * a[entry], b_weight * b[entry], c_weight * c[entry], d_weight * d[entry]
+            if p or q or r or s:
+                line = curvature[arm, entry]
+                for other in range(entry + 1):
+                    line[other] += p * a[other] + q * b[other] + r * c[other] + s * d[other]
+    for arm in range(len(curvature)):
+        for entry in range(size):
+            for other in range(entry):
+                curvature[arm, other, entry] = curvature[arm, entry, other]
