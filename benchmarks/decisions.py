@@ -133,7 +133,7 @@ def print_rows(columns: list[dict[str, float]]) -> None:
 
 def main(quick: bool = False) -> None:
     """With `quick`, only briefly and with few arms: it shows that everything runs and counts."""
-    counts, calls, seconds = (ARM_COUNTS[:1], 10, 1) if quick else (ARM_COUNTS, 200, 4)
+    counts, calls, seconds = (ARM_COUNTS[:1], 10, 1) if quick else (ARM_COUNTS, 100, 3)
     print(f"{'µs for each decision':<40}{''.join(f'{each:>5} arms' for each in counts)}  growth")
     print_rows([time_selector(arms, calls) for arms in counts])
     if not shutil.which("wrk"):

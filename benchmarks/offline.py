@@ -130,15 +130,15 @@ class Jobs:
 SMALL_ROWS = 1000
 # Each job with its usual number of impressions.
 USUAL: dict[str, tuple[Callable[[Jobs, int], Iterator[Cost]], int]] = {
-    "frames": (partial(Jobs.engine, as_dicts=False), 300_000),
+    "frames": (partial(Jobs.engine, as_dicts=False), 200_000),
     "dicts": (partial(Jobs.engine, as_dicts=True), 100_000),
-    "jsonl": (partial(Jobs.replay, suffix="jsonl"), 400_000),
-    "parquet": (partial(Jobs.replay, suffix="parquet"), 300_000),
-    "csv": (partial(Jobs.replay, suffix="csv"), 300_000),
-    "kafka": (Jobs.kafka, 300_000),
-    "evaluate": (Jobs.evaluate, 100_000),
-    "obd": (partial(Jobs.import_log, log_format="obd"), 200_000),
-    "dsjson": (partial(Jobs.import_log, log_format="dsjson"), 50_000),
+    "jsonl": (partial(Jobs.replay, suffix="jsonl"), 200_000),
+    "parquet": (partial(Jobs.replay, suffix="parquet"), 200_000),
+    "csv": (partial(Jobs.replay, suffix="csv"), 200_000),
+    "kafka": (Jobs.kafka, 200_000),
+    "evaluate": (Jobs.evaluate, 50_000),
+    "obd": (partial(Jobs.import_log, log_format="obd"), 100_000),
+    "dsjson": (partial(Jobs.import_log, log_format="dsjson"), 30_000),
     "simulate": (Jobs.simulate, 14 * _VISITORS_A_DAY),
 }
 _COLUMNS = "{:<24}{:>8}{:>8}{:>8}{:>14}{:>12}{:>10}{:>8}"
