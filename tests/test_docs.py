@@ -44,6 +44,7 @@ def check_pip(words, _request):
 
 def check_benchmark(words, request):
     """Runs it as far as its arguments."""
+    words = [word for word in words if not word.startswith("[")]  # a synopsis's optional parts
     name, parse = words[2], argparse.ArgumentParser.parse_args
     if find_spec(name).submodule_search_locations:
         name += ".__main__"
@@ -87,7 +88,7 @@ NOT_RUN = {
         check_make,
     ),
     r"make (benchmark|soak|rehearse)": ("It takes minutes.", check_make),
-    r"python -m benchmarks\b[^\[]*": ("It takes minutes, on a quiet machine.", check_benchmark),
+    r"python -m benchmarks\b.*": ("It takes minutes, on a quiet machine.", check_benchmark),
     r"pip install \S+": ("It takes minutes. `make rehearse` installs the package.", check_pip),
     r"docker (build|run|compose) .*": ("It needs a container engine. See tests/deploy.", check_paths),
     r"kubectl (create|apply|port-forward|rollout) .*": ("It needs a cluster.", check_kubectl),

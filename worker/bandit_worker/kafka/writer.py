@@ -41,9 +41,6 @@ class KafkaWriter:
         topic, number = partition
         self._write(self._plain, topic, value, key=key, partition=number, timestamp_ms=time_ms)
 
-    def send_anywhere(self, topic: str, value: bytes) -> None:
-        self._write(self._plain, topic, value)
-
     def publish(self, topic: str, value: bytes, key: bytes | None = None) -> None:
         self._write(self._gzipped, topic, value, key=key, headers=self._signature)
 
