@@ -105,6 +105,46 @@ def crossing(rng: Generator) -> World:
     return replace(world, means=world.means + progress(world) * [-0.03, 0.03, 0, 0])
 
 
+def news(rng: Generator) -> World:
+    """Every two hours the oldest of six stories is replaced, and each loses half its appeal in six hours."""
+    world = _world(rng, 0.05, 0.4, 6, 8e5, 24)
+    for oldest, step in enumerate(range(20, STEPS, 20)):
+        world = with_newcomer(world, step, 0.05 * rng.lognormal(0, 0.4), oldest)
+    ages = np.cumsum(~np.isnan(world.means), axis=0)
+    return replace(world, means=world.means * 0.5 ** (ages / 60))
+
+
+def riser(rng: Generator) -> World:
+    """The worst of five arms climbs steadily, and ends 30% above the best."""
+    world = _world(rng, 0.04, 0.2, 5, 7e5, 24)
+    rates = world.means[0].copy()
+    world.means[:, rates.argmin()] = np.linspace(rates.min(), 1.3 * rates.max(), STEPS)
+    return world
+
+
+def duel(rng: Generator) -> World:
+    """Two arms at 10% and 13% trade rates once."""
+    world = constant(rng, np.array([0.1, 0.13]), 600, STEPS, 360)
+    return replace(world, means=np.where(_during(rng, world, 1), world.means[:, ::-1], world.means))
+
+
+def flood(rng: Generator) -> World:
+    """Six arms near 2%, and ten million visitors in eight hours."""
+    return _world(rng, 0.02, 0.12, 6, 1e7, 8)
+
+
+def small_shop(rng: Generator) -> World:
+    """Five arms near 3% under a daily cycle, and 30 visitors a minute for two days."""
+    world = _world(rng, 0.03, 0.3, 5, 86400, 48)
+    return replace(world, means=world.means * _cycle(rng, world, 0.5))
+
+
+def outage(rng: Generator) -> World:
+    """All ten arms near 4% earn a tenth as much for two hours."""
+    world = _world(rng, 0.04, 0.25, 10, 1e6, 24)
+    return replace(world, means=world.means * np.where(_during(rng, world, 1 / 12), 0.1, 1))
+
+
 def reshuffle(rng: Generator) -> World:
     """Eight arms trade rates at random, three times."""
     world = _world(rng, 0.04, 0.35, 8, 8e5, 96)
@@ -123,7 +163,49 @@ def slow_orders(rng: Generator) -> World:
     return replace(_world(rng, 0.015, 0.25, 6, 5e5, 240), window_s=2 * 86400, median_delay_s=6 * 3600)
 
 
-TUNING = by_name(sale, close_pair, trickle, needle, wander, week, far_apart)
+def flash_sales(rng: Generator) -> World:
+    """Twice, the rates of 15 arms near 1% double for a while, and the traffic trebles."""
+    world = _world(rng, 0.01, 0.3, 15, 1.2e6, 36)
+    is_on = _during(rng, world, 0.05) | _during(rng, world, 0.1)[::-1]
+    return replace(world, means=world.means * (1 + is_on), visitors=world.visitors * (1 + 2 * is_on[:, 0]))
+
+
+def dethroned(rng: Generator) -> World:
+    """The best of twenty arms near 6% slides to half its rate."""
+    world = _world(rng, 0.06, 0.25, 20, 9e5, 30)
+    world.means[:, world.means[0].argmax()] *= np.linspace(1, 0.5, STEPS)
+    return world
+
+
+def seasons(rng: Generator) -> World:
+    """Each of four arms near 8% swings by 25% over three days, in a phase of its own."""
+    world = _world(rng, 0.08, 0.1, 4, 3e5, 72)
+    return replace(world, means=world.means * (1 + 0.25 * np.sin(2 * np.pi * (progress(world) + rng.random(4)))))
+
+
+def coin_flips(rng: Generator) -> World:
+    """Seven arms near 50%, and 40 visitors a minute for twelve hours."""
+    return _world(rng, 0.5, 0.1, 7, 28800, 12)
+
+
+def catalogue(rng: Generator) -> World:
+    """Five arms near 1% grow to 28, while all rates climb by half."""
+    world = _world(rng, 0.01, 0.4, 5, 1.5e6, 48)
+    for step in range(10, STEPS, 10):
+        world = with_newcomer(world, step, 0.01 * rng.lognormal(0, 0.4))
+    return replace(world, means=world.means * (1 + progress(world) / 2))
+
+
+def novelty(rng: Generator) -> World:
+    """Eight arms near 2.5% start up to twice as high, and settle within hours."""
+    world = _world(rng, 0.025, 0.25, 8, 1e6, 24)
+    return replace(world, means=world.means * (1 + rng.random(8) * np.exp(-8 * progress(world))))
+
+
+TUNING = by_name(
+    *(sale, close_pair, trickle, needle, wander, week, far_apart, slump, very_rare, crowd, late_winner),
+    *(broken_page, crossing, news, riser, duel, flood, small_shop, outage),
+)
 HELD_BACK = by_name(
-    slump, very_rare, crowd, late_winner, broken_page, crossing, reshuffle, short_burst, slow_orders
+    reshuffle, short_burst, slow_orders, flash_sales, dethroned, seasons, coin_flips, catalogue, novelty
 )
