@@ -180,7 +180,9 @@ def dethroned(rng: Generator) -> World:
 def seasons(rng: Generator) -> World:
     """Each of four arms near 8% swings by 25% over three days, in a phase of its own."""
     world = _world(rng, 0.08, 0.1, 4, 3e5, 72)
-    return replace(world, means=world.means * (1 + 0.25 * np.sin(2 * np.pi * (progress(world) + rng.random(4)))))
+    return replace(
+        world, means=world.means * (1 + 0.25 * np.sin(2 * np.pi * (progress(world) + rng.random(4))))
+    )
 
 
 def coin_flips(rng: Generator) -> World:

@@ -14,17 +14,17 @@ from bandit_worker.models.observations import Observations
 # blamed on the arms, and that costs exploration.
 _ACCOUNTS = {
     Dynamics(): 1.0,
-    Dynamics(level_drift=0.002, level_jumps=0.5): 0.15,
-    Dynamics(level_drift=0.015, level_jumps=0.5): 0.15,
-    Dynamics(level_drift=0.07, level_jumps=0.5): 0.15,
-    Dynamics(level_drift=0.25, level_jumps=0.5): 0.1,
-    Dynamics(level_drift=1.0, level_jumps=3.0): 0.1,
-    Dynamics(arm_jumps=0.15): 0.02,
-    Dynamics(arm_jumps=1.0): 0.005,
-    Dynamics(level_drift=0.25, level_jumps=0.5, arm_jumps=0.15): 0.002,
-    Dynamics(level_drift=0.015, arm_drift=0.02): 0.02,
-    Dynamics(level_drift=0.07, arm_drift=0.15): 0.01,
-    Dynamics(level_drift=1.0, level_jumps=3.0, arm_drift=0.5, arm_jumps=1.0): 0.0002,
+    Dynamics(level_drift=0.005, level_jumps=0.5): 0.15,
+    Dynamics(level_drift=0.05, level_jumps=0.5): 0.2,
+    Dynamics(level_drift=0.3, level_jumps=1.0): 0.25,
+    Dynamics(level_drift=2.0, level_jumps=3.0): 0.1,
+    Dynamics(arm_jumps=0.7): 0.015,
+    Dynamics(arm_drift=0.04): 0.025,
+    Dynamics(level_drift=0.02, level_jumps=0.1, arm_drift=0.02): 0.04,
+    Dynamics(level_drift=0.1, level_jumps=0.3, arm_drift=0.15): 0.02,
+    Dynamics(level_drift=0.3, level_jumps=1.0, arm_jumps=0.5): 0.003,
+    # A level this restless hides any change in the leader, so only showing the others can reveal one.
+    Dynamics(level_drift=2.0, level_jumps=3.0, arm_drift=0.2, arm_jumps=1.0): 0.015,
 }
 _LOG_WEIGHTS = np.log(list(_ACCOUNTS.values()))
 _DELAY_CURVE_ERROR = 0.1

@@ -96,7 +96,7 @@ def _follow(
             means[arms], variances[arms] = _moments(tracks[arms], sizes[arms])
             break
         jump = -math.expm1(-dynamics.level_jumps * step)
-        sizes[arms] = _branch(tracks[arms], sizes[arms], jump, starts.level_jump_shape, level)
+        sizes[arms] = _branch(tracks[arms], sizes[arms], jump, starts.level_jump_shape, 1.0)
 
         # An arm tells of the level only as far as its own rate is known.
         seen = due = 0.0
@@ -115,13 +115,18 @@ def _follow(
         log_evidence -= (slip - 1 - math.log(slip)) / error
 
         factor = level * slip
-        log_factor = math.log(factor)
+        log_factor, told = math.log(factor), 0.0
         for arm in range(arms):
             if exposure[period, arm] > 0:
                 count = counts[period, arm]
                 gain, sizes[arm] = _learn(tracks[arm], sizes[arm], count, exposure[period, arm] * factor)
                 log_evidence += voters[arm] * (gain + count * log_factor)
                 means[arm], variances[arm] = _moments(tracks[arm], sizes[arm])
+                told += voters[arm] * _information(tracks[arm], sizes[arm], max(count, 0.0))
+        # An arm that might have jumped, but did not, pins the level more tightly than it was trusted to.
+        # Without paying for that, accounts with jumps would win wherever the level moves.
+        unpaid = max(told / (1 + error * told) - seen / (1 + error * seen), 0.0)
+        log_evidence -= 0.5 * math.log1p(unpaid * variances[arms] / level**2)
     return log_evidence
 
 
@@ -178,6 +183,15 @@ def _moments(track: Floats, size: int) -> tuple[float, float]:
         own = track[index, _MEAN]
         variance += track[index, _WEIGHT] * (own * own / track[index, _SHAPE] + (own - mean) ** 2)
     return mean, variance
+
+
+@inlined
+def _information(track: Floats, size: int, count: float) -> float:
+    """What a count that the track has just learned tells of the level, as the precision of its logarithm."""
+    unexplained = 0.0
+    for index in range(size):
+        unexplained += track[index, _WEIGHT] * max(1 - count / track[index, _SHAPE], 0.0)
+    return count * unexplained
 
 
 @inlined
