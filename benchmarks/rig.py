@@ -121,9 +121,9 @@ class Group:
 
     def kill(self) -> None:
         while self.workers:
-            worker = self.workers.pop()
-            worker.kill()
-            worker.wait()
+            if (worker := self.workers.pop()).poll() is None:
+                worker.kill()
+                worker.wait()
 
     def cpu_seconds(self) -> list[float]:
         return [sum(worker.cpu_times()[:2]) for worker in self.workers]

@@ -88,3 +88,21 @@ def shapes(rig: Rig) -> None:
     """The worker against a hand loop that does the same job, for other kinds of traffic."""
     for name, (workload, job) in SHAPES.items():
         race(rig, name, workload, HAND_LOOP, job)
+
+
+def contextual(rig: Rig) -> None:
+    """80 arms and 20 features, against a hand loop that feeds the faster of MABWiser and Vowpal Wabbit."""
+    for policy, model in (("lin-ucb", "linear"), ("logistic-ts", "logistic")):
+        race(
+            rig, policy, Workload(2_000_000, features=20), PEERS / "contextual_loop.py", model, policy=policy
+        )
+
+
+def frameworks(rig: Rig) -> None:
+    """The worker against stream processors that also survive a crash. They are slow, so each runs once."""
+    workload = rig.sized(Workload())
+    with rig.loaded(workload) as topics:
+        ours = [time_worker(rig, topics, workload) for _ in range(rig.rounds)]
+        for name, script in (("Kafka Streams", "kafka_streams.py"), ("Quix Streams", "quix.py")):
+            theirs = time_peer(rig, topics, workload, PEERS / script)
+            compare(name, [(theirs, each) for each in ours])

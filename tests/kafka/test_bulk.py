@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from bandit_worker import BanditError
 from bandit_worker.columns.kernel import table_type
 from bandit_worker.columns.slices import Slices
-from bandit_worker.kafka.bulk import BulkWriter
 from bandit_worker.kafka.rebatch import OUTGOING_FIELDS, rebatch
 from bandit_worker.kafka.topics import TopicPlan, create_topics
+from bandit_worker.kafka.writer import KafkaWriter
 
 PIECES = st.binary(max_size=70) | st.sampled_from([63, 64, 8192, 300_000]).map(bytes)
 
@@ -43,7 +43,7 @@ def test_every_record_arrives_once_and_in_order_even_if_batches_must_be_split(de
     site, values = deploy(), [b"%0100d" % number for number in range(6000)]
     topic = site.kafka.clicks_topic
     create_topics(site.store, {topic: TopicPlan(1, {"max.message.bytes": str(most_bytes)})})
-    with BulkWriter(site.kafka) as writer:
+    with KafkaWriter(site.kafka) as writer:
         for batch in batches_of([(b"", value, -1) for value in values[:3000]]):
             writer.send_batch(topic, 0, batch)
         writer.send_values(topic, values[3000:])

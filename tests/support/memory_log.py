@@ -73,6 +73,10 @@ class MemoryClient:
     def send(self, partition, value):
         self.unflushed.append((partition, value))
 
+    def send_values(self, topic, values, compressed=False):
+        for value in values:
+            self.publish(topic, value)
+
     def publish(self, topic, value, key=None):
         partition = Partition(topic, zlib.crc32(key or b"") % self.cluster.sizes[topic])
         self.unflushed.append((partition, value, key, self.group))

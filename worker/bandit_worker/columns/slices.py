@@ -31,8 +31,8 @@ class Slices:
         return len(self.sizes)
 
     def __getitem__(self, index: int) -> bytes:
-        start = self.starts[index]
-        return self.data[start : start + max(self.sizes[index], 0)].tobytes()
+        start = self.starts.item(index)
+        return self.data[start : start + max(self.sizes.item(index), 0)].tobytes()
 
     def __iter__(self) -> Iterator[bytes]:
         return iter(self.tolist())

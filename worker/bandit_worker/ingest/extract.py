@@ -125,14 +125,11 @@ def _identify(data: Bytes, leaves: Ints, tokens: Table, scratch: Bytes, now: int
 
 @inlined
 def _find_rule(rules: Table, key: int) -> int:
-    low, high = 0, len(rules) - 1
-    while low < high:
-        middle = (low + high) >> 1
-        if rules[middle]["key"] < key:
-            low = middle + 1
-        else:
-            high = middle
-    return low if rules[low]["key"] == key else -1
+    at, size = 0, len(rules)
+    while size > 1:  # a binary search without a branch to mispredict
+        half = size >> 1
+        at, size = at + half * (rules[at + half]["key"] <= key), size - half
+    return at if rules[at]["key"] == key else -1
 
 
 @kernel

@@ -55,12 +55,10 @@ def look_up(event: Any, path: Path) -> Any:
     return event
 
 
-def _field_value(event: dict[str, Any], paths: tuple[Path, ...]) -> Any:
-    parts = [look_up(event, path) for path in paths]
-    if len(parts) == 1:
-        return parts[0]
+def _composite(event: dict[str, Any], paths: tuple[Path, ...]) -> str | None:
     texts = []
-    for path, part in zip(paths, parts, strict=True):
+    for path in paths:
+        part = look_up(event, path)
         try:
             texts.append(None if part is None else as_text(part))
         except ValueError as error:
@@ -72,15 +70,19 @@ def validate(
     value: bytes, stream: Stream, paths: Mapping[str, tuple[Path, ...]], features: Collection[str] = ()
 ) -> Impression | Click:
     """With `features`, the rest of the context is ignored."""
-    event = parse_object(value)
-    fields = {field: _field_value(event, parts) for field, parts in paths.items() if parts}
+    event, fields = parse_object(value), {}
+    for field, parts in paths.items():
+        found = look_up(event, parts[0]) if len(parts) == 1 else _composite(event, parts) if parts else None
+        if found is not None:
+            fields[field] = found
     if features and isinstance(context := fields.get("context"), dict):
         fields["context"] = {name: context[name] for name in features if name in context}
     try:
-        return EVENT_MODELS[stream].model_validate(
-            {key: each for key, each in fields.items() if each is not None}
-        )
+        return EVENT_MODELS[stream].model_validate(fields)
     except ValidationError as error:
-        places = {field: " + ".join(map(".".join, parts)) for field, parts in paths.items()}
-        names = {field: f"{field} (at {place})" for field, place in places.items() if place != field}
+        names = {
+            field: f"{field} (at {' + '.join(map('.'.join, parts))})"
+            for field, parts in paths.items()
+            if parts != ((field,),)
+        }
         raise InvalidRecordError(describe_problems(error, names)) from None

@@ -105,8 +105,17 @@ class Memory:
         self._most_placements = 2 * len(used) + _SPARE_PLACEMENTS
 
     def _resize(self, capacity: int) -> None:
-        # In place, so that a large table is never held twice.
-        self.entries.resize(capacity, refcheck=False)
-        self.contexts.resize((capacity, self.contexts.shape[1]), refcheck=False)
+        self.entries, self.contexts = (
+            _with_room(each, self.used, capacity) for each in (self.entries, self.contexts)
+        )
         self.slots = np.zeros(capacity + capacity // 3 + 1, np.uint32)
         build_index(self.entries, self.slots, self.used)
+
+
+def _with_room(rows: Table, used: int, capacity: int) -> Table:
+    """The start of a longer array, whose rest takes no memory until it is written to."""
+    whole = rows if rows.base is None else rows.base
+    if not capacity <= len(whole) <= 3 * capacity:
+        whole = np.zeros((2 * capacity, *rows.shape[1:]), rows.dtype)
+        whole[:used].view(np.uint8)[...] = rows[:used].view(np.uint8)
+    return whole[:capacity]

@@ -9,7 +9,7 @@ from kafka import KafkaAdminClient, errors
 
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.errors import BanditError, LogError
-from bandit_worker.kafka import private
+from bandit_worker.kafka.private import consuming, sockets
 from bandit_worker.kafka.security import security_options
 
 CONNECT_TIMEOUT_MS = 5_000
@@ -32,7 +32,7 @@ def connect(client_type: Any, kafka: KafkaConfig, **options: Any) -> Any:
     library_log, causes = logging.getLogger("kafka"), _Causes()
     if library_log.getEffectiveLevel() < logging.INFO:
         library_log.setLevel(logging.INFO)  # at DEBUG it prints credentials
-    private.mend_socket_reads()
+    sockets.mend_socket_reads()
     library_log.addHandler(causes)
     try:
         client = client_type(
@@ -49,7 +49,7 @@ def connect(client_type: Any, kafka: KafkaConfig, **options: Any) -> Any:
     finally:
         library_log.removeHandler(causes)
     if client_type is not KafkaAdminClient:
-        private.never_create_topics(client)
+        consuming.never_create_topics(client)
     return client
 
 

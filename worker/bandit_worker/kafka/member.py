@@ -10,8 +10,8 @@ from kafka.errors import KafkaError
 
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.errors import LogError
-from bandit_worker.kafka import private
 from bandit_worker.kafka.clients import explained
+from bandit_worker.kafka.private import consuming
 from bandit_worker.kafka.reader import BatchReader
 from bandit_worker.runtime.log import Commit, Fetch, Partition
 
@@ -52,11 +52,11 @@ class KafkaMember(BatchReader):
         self._consumer.subscribe(topics, listener=_Listener(self._changed))
 
     def is_rebalancing(self) -> bool:
-        return self._changed.is_set() or private.needs_rejoin(self._consumer)
+        return self._changed.is_set() or consuming.needs_rejoin(self._consumer)
 
     def rejoin(self) -> set[Partition] | None:
         with explained(f"join group {self._group}"):
-            if not private.join_group(self._consumer, _JOIN_TIMEOUT_MS):
+            if not consuming.join_group(self._consumer, _JOIN_TIMEOUT_MS):
                 return None
         self._changed.clear()
         return {Partition(*partition) for partition in self._consumer.assignment()}

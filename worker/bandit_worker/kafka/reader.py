@@ -11,11 +11,13 @@ from bandit_worker.columns.kernel import Bytes, Table, as_bytes
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.errors import LogError
 from bandit_worker.ingest.records import Records
-from bandit_worker.kafka import private
 from bandit_worker.kafka.batches import committed_data, find_batches
 from bandit_worker.kafka.clients import connect, explained
+from bandit_worker.kafka.private import consuming, producing, sockets
 from bandit_worker.kafka.unbatch import unbatch
 from bandit_worker.runtime.log import Fetch, Partition
+
+_LEAST_FETCH_WAIT_MS = 25
 
 
 class _RawFetch(NamedTuple):
@@ -41,7 +43,8 @@ def _wrap(fetched: bytes, offset: int, aborted: list[tuple[int, int]]) -> _RawFe
 
 class BatchReader:
     def __init__(self, kafka: KafkaConfig, **options: Any) -> None:
-        private.speed_up()
+        sockets.spare_copies()
+        producing.gzip_faster()
         self._consumer = connect(
             KafkaConsumer,
             kafka,
@@ -50,12 +53,11 @@ class BatchReader:
             isolation_level="read_committed",
             fetch_max_bytes=12 << 20,
             max_partition_fetch_bytes=2 << 20,
-            fetch_max_wait_ms=100,  # a resumed partition waits for the fetch that is in flight
             max_poll_records=1 << 30,
             metrics_enabled=False,
             **options,
         )
-        private.return_raw_fetches(self._consumer, _wrap)
+        consuming.return_raw_fetches(self._consumer, _wrap)
 
     def __enter__(self) -> Self:
         return self
@@ -78,10 +80,13 @@ class BatchReader:
         self._consumer.pause(*wanted - paused)
 
     def poll(self, timeout_s: float) -> list[Fetch]:
+        # A resumed partition waits for the fetch that is in flight, so only a patient caller's may be long.
+        consuming.set_fetch_wait(self._consumer, max(int(1000 * timeout_s), _LEAST_FETCH_WAIT_MS))
         with explained("fetch records"):
             polled = self._consumer.poll(timeout_ms=1000 * timeout_s)
             if polled:
-                private.prefetch(self._consumer)
+                consuming.set_fetch_wait(self._consumer, _LEAST_FETCH_WAIT_MS)
+                consuming.prefetch(self._consumer)
         return [
             Fetch(Partition(*at), _chunks(Partition(*at), raw), raw.end, behind <= 0, max(behind, 0))
             for at, raws in polled.items()

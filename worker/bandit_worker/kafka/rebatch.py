@@ -7,7 +7,8 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Bytes, Table, inlined, kernel
 from bandit_worker.columns.memory import copy_bytes
-from bandit_worker.kafka.bulk import BATCH_BYTES, batch_of
+from bandit_worker.kafka.private.producing import fill_batch
+from bandit_worker.kafka.writer import BATCH_BYTES, empty_batch
 
 # Where a record's parts are in a buffer. An empty key is sent as null, and a time of -1 is no time at all.
 OUTGOING_FIELDS = ("key_at", "key_size", "value_at", "value_size", "time_ms")
@@ -15,14 +16,15 @@ _MOST_FRAMING_BYTES = 32
 
 
 def rebatch(data: Bytes, records: Table) -> Iterator[Any]:
-    """Batches for `BulkWriter.send_batch`, in order."""
+    """Batches for `KafkaWriter.send_batch`, in order."""
     ends, start = np.cumsum(records["key_size"] + records["value_size"] + _MOST_FRAMING_BYTES), 0
     while start < len(records):
         before = ends[start - 1] if start else 0
         end = max(int(ends.searchsorted(before + BATCH_BYTES, "right")), start + 1)
         body, some = np.empty(ends[end - 1] - before, np.uint8), records[start:end]
         size, times_ms = _frame(data, some, body), some["time_ms"]
-        yield batch_of(body[:size].data, len(some), int(times_ms[0]), int(times_ms.max()))
+        fill_batch(batch := empty_batch(), body[:size].data, len(some), int(times_ms[0]), int(times_ms.max()))
+        yield batch
         start = end
 
 

@@ -9,9 +9,9 @@ from kafka.protocol.consumer import OffsetSpec, OffsetTimestamp
 
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.errors import LogError
-from bandit_worker.kafka import private
 from bandit_worker.kafka.clients import connect, explained
 from bandit_worker.kafka.lazy import OnFirstUse
+from bandit_worker.kafka.private import consuming
 from bandit_worker.runtime.log import Commit, Partition, Record, TopicInfo
 
 GROUP_HEADER = "bandit-worker-group"
@@ -137,7 +137,7 @@ class KafkaStore:
             try:
                 return call()
             except errors.KafkaError:
-                private.forget_coordinators(self.admin)
+                consuming.forget_coordinators(self.admin)
                 raise
 
         return patiently(doing, attempt)

@@ -1,20 +1,30 @@
 """Writes to Kafka, and knows whether every write arrived."""
 
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self
 
 from kafka import KafkaProducer
 from kafka.errors import KafkaError
+from kafka.record import MemoryRecordsBuilder
 
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.kafka.clients import REQUEST_TIMEOUT_MS, connect, explained
 from bandit_worker.kafka.lazy import OnFirstUse
+from bandit_worker.kafka.private import producing
 from bandit_worker.kafka.store import GROUP_HEADER
 from bandit_worker.runtime.log import Partition
 
 _DELIVERY_TIMEOUT_MS = 3 * REQUEST_TIMEOUT_MS
 _MOST_IN_FLIGHT, _MOST_BYTES_IN_FLIGHT = 20_000, 32 << 20
+BATCH_BYTES = 256 << 10
+
+
+def empty_batch(compressed: bool = False) -> MemoryRecordsBuilder:
+    return MemoryRecordsBuilder(
+        magic=2, compression_type=int(compressed), batch_size=BATCH_BYTES
+    )  # 1 is gzip
 
 
 class KafkaWriter:
@@ -34,12 +44,24 @@ class KafkaWriter:
             with suppress(KafkaError):
                 producer.close(timeout=1)
 
-    def send(
-        self, partition: Partition, value: bytes, key: bytes | None = None, time_ms: int | None = None
-    ) -> None:
-        """A time of None is now, and -1 is no time at all."""
-        topic, number = partition
-        self._write(self._plain, topic, value, key=key, partition=number, timestamp_ms=time_ms)
+    def send(self, partition: Partition, value: bytes) -> None:
+        self._write(self._plain, partition.topic, value, partition=partition.partition)
+
+    def send_values(self, topic: str, values: Iterable[bytes], compressed: bool = False) -> None:
+        """To any partitions, timed now."""
+        records = empty_batch(compressed)
+        for value in values:
+            while not records.append(None, None, value):
+                self.send_batch(topic, None, records)
+                records = empty_batch(compressed)
+        if records.next_offset():
+            self.send_batch(topic, None, records)
+
+    def send_batch(self, topic: str, partition: int | None, records: MemoryRecordsBuilder) -> None:
+        """With no `partition`, to any that has a leader."""
+        self._make_room(records.size_in_bytes())
+        with explained(f"write to {topic}"):
+            self._in_flight.append((topic, producing.enqueue(self._plain, topic, partition, records)))
 
     def publish(self, topic: str, value: bytes, key: bytes | None = None) -> None:
         self._write(self._gzipped, topic, value, key=key, headers=self._signature)
@@ -54,12 +76,15 @@ class KafkaWriter:
         self._bytes_in_flight = 0
 
     def _write(self, producer: KafkaProducer, topic: str, value: bytes, **options: Any) -> None:
+        self._make_room(len(value))
+        with explained(f"write to {topic}"):
+            self._in_flight.append((topic, producer.send(topic, value, **options)))
+
+    def _make_room(self, size_bytes: int) -> None:
         # The library's send never blocks, so nothing else bounds its memory.
         if len(self._in_flight) >= _MOST_IN_FLIGHT or self._bytes_in_flight >= _MOST_BYTES_IN_FLIGHT:
             self.flush()
-        with explained(f"write to {topic}"):
-            self._in_flight.append((topic, producer.send(topic, value, **options)))
-        self._bytes_in_flight += len(value)
+        self._bytes_in_flight += size_bytes
 
     @OnFirstUse
     def _plain(self) -> KafkaProducer:
@@ -76,7 +101,7 @@ class KafkaWriter:
             acks="all",
             enable_idempotence=True,
             compression_type=compression,
-            batch_size=256 << 10,
+            batch_size=BATCH_BYTES,
             linger_ms=2,
             max_request_size=64 << 20,  # applies before compression
             delivery_timeout_ms=_DELIVERY_TIMEOUT_MS,

@@ -10,10 +10,10 @@ from bandit_worker.columns.kernel import Bytes, Ints, Table, as_bytes, concatena
 from bandit_worker.config import Config
 from bandit_worker.errors import BanditError
 from bandit_worker.ingest.decoder import Decoder
-from bandit_worker.kafka.bulk import BulkWriter
 from bandit_worker.kafka.rebatch import OUTGOING_FIELDS, rebatch
 from bandit_worker.kafka.store import KafkaStore
 from bandit_worker.kafka.topics import TopicPlan, create_topics
+from bandit_worker.kafka.writer import KafkaWriter
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.progress import OnProgress, unwatched
 from bandit_worker.recordings.folder import Feed, open_recording
@@ -42,7 +42,7 @@ def play(
     """
     kafka, feeds = config.kafka, open_recording(config, folder, on_progress).feeds
     names, data = (kafka.impressions_topic, kafka.clicks_topic), bytearray()
-    with KafkaStore(kafka) as store, BulkWriter(kafka) as writer:
+    with KafkaStore(kafka) as store, KafkaWriter(kafka) as writer:
         if not append:
             _refuse_data(store)
         lines = concatenate([_read(config, feed, data, on_invalid) for feed in feeds], _LINE)
@@ -57,7 +57,7 @@ def play(
     return {names[0]: len(lines)} if kafka.shares_one_topic else dict(zip(names, counts, strict=True))
 
 
-def _send(writer: BulkWriter, widths: list[tuple[str, int]], data: Bytes, lines: Table) -> None:
+def _send(writer: KafkaWriter, widths: list[tuple[str, int]], data: Bytes, lines: Table) -> None:
     """`widths` has each stream's topic, and its number of partitions."""
     lines["time_ms"][lines["time_ms"] == _NOW] = time.time_ns() // 1_000_000
     for stream, (topic, width) in enumerate(widths):

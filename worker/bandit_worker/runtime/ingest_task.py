@@ -76,23 +76,26 @@ class IngestTask:
     def decode(self, fetches: list[Fetch]) -> None:
         """Decode a round's worth, and send the dead letters. The rest waits for the next turn."""
         self._backlog.extend(each._replace(chunks=self._within_a_message(each.chunks)) for each in fetches)
-        outbox, letters, letter_bytes = self._outbox, 0, 0
+        outbox, letters, letter_bytes = self._outbox, list[bytes](), 0
         while self._backlog and self._fullness() < 1:
-            if letters >= _LETTERS_PER_TURN or letter_bytes >= _LETTER_BYTES_PER_TURN:
+            if len(letters) >= _LETTERS_PER_TURN or letter_bytes >= _LETTER_BYTES_PER_TURN:
                 break
             fetch = self._backlog[0]
             source = self._sources[fetch.partition]
             if records := next(fetch.chunks, None):
                 rows, rejected = self._decoder.decode_topic(source, records, self._clock.wall())
                 outbox.add(source, rows, int(records.offsets[-1]) + 1)
-                letters += len(rejected)
-                letter_bytes += sum(map(self._send_letter, rejected))
+                if rejected:
+                    self._complain(rejected[0])
+                    letters += (each.model_dump_json().encode() for each in rejected)
+                    letter_bytes += sum(map(len, letters[-len(rejected) :]))
                 continue
             self._backlog.popleft()
             if outbox.cursors[source].offset < fetch.end:
                 outbox.add(source, Rows(), fetch.end)
             if fetch.is_at_end:
                 outbox.note_end(source)
+        self._log.writer.send_values(self._config.kafka.dead_letters_topic, letters, compressed=True)
 
     def survey(self, partition_counts: tuple[int, ...]) -> None:
         """Learn how far every partition is, and let those with nothing to read keep up."""
@@ -186,13 +189,11 @@ class IngestTask:
             self._log.member.seek(partition, cursors[source].offset)
         return cursors
 
-    def _send_letter(self, letter: DeadLetter) -> int:
-        topic, value = self._config.kafka.dead_letters_topic, letter.model_dump_json().encode()
-        self._log.writer.publish(topic, value)
+    def _complain(self, letter: DeadLetter) -> None:
+        topic = self._config.kafka.dead_letters_topic
         if self._clock.seconds() >= self._last_complaint_s + _COMPLAINT_INTERVAL_S:
             self._last_complaint_s = self._clock.seconds()
             logger.warning(
                 "Invalid records are going to %s, such as offset %d of %s (partition %d): %r",
                 *(topic, letter.offset, letter.topic, letter.partition, letter.reason),
             )
-        return len(value)

@@ -31,8 +31,9 @@ class JoinTask:
     def apply(self, fetch: Fetch) -> None:
         for value in internal_messages(fetch, self.offset):
             if joined := self.shard.apply(SHUFFLE.decode(value)):
-                for letter in joined.dead_letters:
-                    self._log.writer.publish(self._kafka.dead_letters_topic, letter)
+                self._log.writer.send_values(
+                    self._kafka.dead_letters_topic, joined.dead_letters, compressed=True
+                )
                 self._log.writer.send(
                     Partition(self._kafka.evidence_topic, 0), EVIDENCE.encode(joined.evidence)
                 )

@@ -1,7 +1,7 @@
 """What the worker needs from Kafka. Any of these calls may raise `LogError`."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -62,6 +62,9 @@ class Store(Protocol):
 
 class Writer(Protocol):
     def send(self, partition: Partition, value: bytes) -> None: ...
+
+    def send_values(self, topic: str, values: Iterable[bytes], compressed: bool = False) -> None:
+        """To any partitions."""
 
     def publish(self, topic: str, value: bytes, key: bytes | None = None) -> None:
         """Send a message that people read: compressed, and signed with the group."""

@@ -17,6 +17,7 @@ from bandit_worker.runtime.join_task import JoinTask
 from bandit_worker.runtime.learn_task import LearnTask
 from bandit_worker.runtime.lineage import manifest_of, verify_lineage
 from bandit_worker.runtime.log import Clock, Log, Partition
+from bandit_worker.runtime.pace import Pace
 from bandit_worker.runtime.vitals import Load, Vitals
 from bandit_worker.units import NEVER
 
@@ -24,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 _SURVEY_INTERVAL_S, _PAUSED_SURVEY_INTERVAL_S = 1.0, 0.05
 _SAVE_INTERVAL_S = 10.0
-_POLL_S = 0.1
 _CONFIG_GRACE_S = 180  # Kubernetes can take two minutes to bring a ConfigMap to every pod
 
 
@@ -49,9 +49,9 @@ class Worker:
         self._saved_s: dict[Partition, float] = {}
         self._behind: dict[Partition, int] = {}
         self._measured_offsets = Counter[str]()
-        self._surveyed_s = self._watched_s = self._polled_s = -float("inf")
+        self._surveyed_s = self._watched_s = -float("inf")
         self._announced: Configure | None = None
-        self._config_in_force_s = clock.seconds()
+        self._config_in_force_s, self._pace = clock.seconds(), Pace(clock)
 
     def turn(self) -> None:
         if self._log.member.is_rebalancing() or self._ingest is None:
@@ -60,7 +60,9 @@ class Worker:
         ingest, interval_s = self._ingest, self._config.publish_interval.total_seconds()
         ahead = ingest.too_far_ahead()
         self._log.member.pause_only(ahead | ingest.unfinished())
-        fetches = self._log.member.poll(0 if ingest.is_busy else min(interval_s / 4, _POLL_S))
+        fetches = self._log.member.poll(
+            0 if ingest.is_busy else self._pace.patience_s(interval_s, bool(ahead))
+        )
         started_s, has_records = self._clock.seconds(), bool(fetches) or ingest.is_busy
 
         # 1. Decode new input while the last turn's messages are in flight.
@@ -84,10 +86,8 @@ class Worker:
         self._vitals.note_work()
         if has_records:
             self._vitals.note_batch(self._clock.seconds() - started_s)
-        # Fetching a trickle as fast as it comes would keep a core busy.
-        if not ingest.is_busy and all(each.is_at_end for each in fetches):
-            self._clock.sleep(max(self._polled_s + min(interval_s / 20, _POLL_S) - self._clock.seconds(), 0))
-        self._polled_s = self._clock.seconds()
+        is_behind = ingest.is_busy or not all(each.is_at_end for each in fetches)
+        self._pace.end_turn(interval_s, has_records, is_behind)
 
     def configure(self, config: Config, revision: int) -> None:
         self._config, self._revision = config, revision
@@ -213,6 +213,5 @@ class Worker:
         if all(sum(shard.held_events(exact) for shard in shards) > limit for exact in (False, True)):
             raise BanditError(
                 f"The join holds more than {limit:,} events (max_pending_events). Nothing is lost: "
-                "raise that "
-                "limit if there is memory for it, or run more workers."
+                "raise that limit if there is memory for it, or run more workers."
             )

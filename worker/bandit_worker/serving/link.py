@@ -13,8 +13,8 @@ from pydantic_core import PydanticSerializationError
 
 from bandit_worker.config import Config
 from bandit_worker.errors import BanditError, SelectionError
-from bandit_worker.kafka.bulk import BulkWriter
 from bandit_worker.kafka.store import KafkaStore
+from bandit_worker.kafka.writer import KafkaWriter
 from bandit_worker.limits import MAX_QUEUED_BYTES, MAX_SENT_EVENT_BYTES
 from bandit_worker.messages.events import Click, Impression
 from bandit_worker.messages.policy import Policy
@@ -146,7 +146,7 @@ class Link:
             )
 
     def _deliver(self, queue: _Queue) -> None:
-        with BulkWriter(self._config.kafka) as writer:
+        with KafkaWriter(self._config.kafka) as writer:
             while not self._is_closed:
                 with queue.lock:
                     batch = list(islice(queue.events, _MOST_IN_BATCH))

@@ -1,0 +1,59 @@
+"""Runs the benchmarks beside their peers, and fails unless every count is exact. See docs/benchmarks.md."""
+
+import argparse
+import os
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from bandit_worker.config import Config
+from bandit_worker.kafka.local import LocalKafka
+from bandit_worker.warm_up import warm_up
+from benchmarks import footprint, throughput, waiting
+from benchmarks.rig import CORES, Rig
+
+BENCHMARKS = {
+    each.__name__.replace("_", "-"): each
+    for each in (
+        *(throughput.batches, throughput.shapes, throughput.contextual, throughput.frameworks),
+        *(footprint.scaling, footprint.memory, waiting.latency, waiting.recovery, waiting.start_up),
+    )
+}
+
+
+def main() -> None:
+    listing = "\n".join(f"  {name:12}{each.__doc__}" for name, each in BENCHMARKS.items())
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog=listing,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="which to run; by default all")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the size of every input")
+    parser.add_argument(
+        "--hand-loop", type=Path, default=throughput.HAND_LOOP, help="another peer for `batches`"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.names) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {min(unknown)}; choose among {', '.join(BENCHMARKS)}")
+    runners = BENCHMARKS | {"batches": partial(throughput.batches, hand_loop=options.hand_loop)}
+
+    warm_up(Config.from_table({"experiments": {"any": {}}}))
+    os.sched_setaffinity(0, CORES[:1])
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        LocalKafka(Path(scratch, "kafka"), settings={"log.segment.delete.delay.ms": "0"}) as broker,
+    ):
+        rig = Rig(broker.address, Path(scratch), options.rounds, options.scale)
+        for name in options.names or BENCHMARKS:
+            print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
+            started = time.monotonic()
+            runners[name](rig)
+            print(f"({time.monotonic() - started:.0f} s)", flush=True)
+
+
+if __name__ == "__main__":
+    main()

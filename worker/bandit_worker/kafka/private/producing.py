@@ -1,0 +1,67 @@
+"""Hands the producer whole batches, which spares it its work for each record.
+
+Checksums, sequence numbers, retries and the splitting of a batch that is too large stay with the library.
+"""
+
+from functools import partial
+from secrets import choice
+from typing import Any
+
+import kafka.codec
+import kafka.record.default_records
+from kafka import KafkaProducer, TopicPartition
+from kafka.producer.future import FutureRecordMetadata
+from kafka.producer.producer_batch import ProducerBatch
+
+
+def gzip_faster() -> None:
+    """The library takes the slowest level. This affects the whole process."""
+    kafka.record.default_records.gzip_encode = partial(kafka.codec.gzip_encode, compresslevel=2)
+
+
+def fill_batch(records: Any, body: memoryview, count: int, first_time_ms: int, latest_time_ms: int) -> None:
+    """Give an empty `MemoryRecordsBuilder` records that are already in message format 2."""
+    builder = records._builder
+    builder._buffer += body
+    builder._first_timestamp, builder._max_timestamp = first_time_ms, latest_time_ms
+    builder._num_records, builder._last_offset, records._next_offset = count, count - 1, count
+
+
+def enqueue(producer: KafkaProducer, topic: str, partition: int | None, records: Any) -> "_Futures":
+    """With no `partition`, to any that has a leader."""
+    partitions, accumulator = producer.partitions_for(topic), producer._accumulator
+    if partition is None:
+        partition = choice(list(producer._metadata.available_partitions_for_topic(topic) or partitions))
+    records._batch_size = records._builder._batch_size = 0  # full: sent at once, and never added to
+    batch = ProducerBatch(TopicPartition(topic, partition), records)
+    futures = batch._record_futures = _Futures(batch)
+    with accumulator._tp_lock(batch.topic_partition):
+        accumulator._batches[batch.topic_partition].append(batch)
+        accumulator._incomplete.add(batch)
+    producer._sender.wakeup()
+    return futures
+
+
+class _Futures:
+    """Stands for a batch's list of futures, and waits as one does. Only the first record's is made, unless
+    the library splits the batch and asks for the others."""
+
+    def __init__(self, batch: Any) -> None:
+        self._whole, self._count, self._made = batch.produce_future, int(batch.record_count), dict[int, Any]()
+        self._first = self[0]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Any:
+        if index not in self._made:
+            self._made[index] = FutureRecordMetadata(self._whole, index, None, None, -1, -1, -1)
+        return self._made[index]
+
+    def succeeded(self) -> bool:
+        return bool(self._first.succeeded()) and all(each.succeeded() for each in self._made.values())
+
+    def get(self, timeout: float) -> None:
+        self._first.get(timeout)  # by then the others have been made
+        for each in self._made.values():
+            each.get(timeout)
