@@ -24,7 +24,8 @@ rehearse: .venv/installed-dev
 	$(BIN)/pytest -s tests/deploy/rehearsal.py
 
 benchmark: .venv/installed-dev
-	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/pip install --quiet --editable '.[peers]'
+	$(BIN)/python -m benchmarks
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak

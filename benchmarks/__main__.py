@@ -10,14 +10,28 @@ from pathlib import Path
 from bandit_worker.config import Config
 from bandit_worker.kafka.local import LocalKafka
 from bandit_worker.warm_up import warm_up
-from benchmarks import footprint, throughput, waiting
+from benchmarks import decisions, footprint, offline, throughput, waiting
 from benchmarks.rig import CORES, Rig
+
+
+def commands(rig: Rig) -> None:
+    """`Engine` and the offline commands, in CPU seconds, up to ten times the usual size."""
+    offline.main(quick=rig.scale < 1)
+
+
+def serving(rig: Rig) -> None:
+    """`Selector` and `serve`, against Vowpal Wabbit."""
+    os.sched_setaffinity(0, CORES)  # the server must not share one core with its load and its broker
+    decisions.main(quick=rig.scale < 1)
+    os.sched_setaffinity(0, CORES[:1])
+
 
 BENCHMARKS = {
     each.__name__.replace("_", "-"): each
     for each in (
         *(throughput.batches, throughput.shapes, throughput.contextual, throughput.frameworks),
         *(footprint.scaling, footprint.memory, waiting.latency, waiting.recovery, waiting.start_up),
+        *(commands, serving),
     )
 }
 

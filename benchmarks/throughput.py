@@ -27,7 +27,7 @@ SHAPES = {
     "64 partitions": (Workload(partitions=64), "plain"),
     "1,000 experiments of 5 arms": (Workload(experiments=1000, arms=5), "experiments"),
     "5,000 arms": (Workload(arms=5000), "plain"),
-    "lz4 batches of two": (Workload(2_000_000, batches="tiny-lz4"), "plain"),
+    "lz4 batches of two": (Workload(1_000_000, batches="tiny-lz4"), "plain"),
 }
 
 
@@ -50,6 +50,7 @@ def time_worker(rig: Rig, topics, workload: Workload, policy="adaptive") -> Resu
 
 def time_peer(rig: Rig, topics, workload: Workload, script: Path, *arguments: str) -> Result:
     command = [*python_on(), str(script), rig.servers, *topics.values(), str(workload.events), *arguments]
+    command = ["sh", "-c", '"$@"; exit', "sh", *command]  # forked anew, it does not inherit our peak memory
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=TIMEOUT_S).stdout
     report = json.loads(output.splitlines()[-1])
     # A loop that reads partitions out of step may forget an impression before its click comes.

@@ -11,7 +11,6 @@ WINDOW_MS = 600_000
 START_MS = 1_700_000_000_000
 BATCHES = {
     "16k": {"batch.size": 16384, "linger.ms": 50},
-    "large": {"batch.size": 200_000, "linger.ms": 200},
     "lz4": {"batch.size": 1_000_000, "linger.ms": 200, "compression.type": "lz4"},
     "tiny": {"batch.num.messages": 2, "linger.ms": 0},
     "tiny-lz4": {"batch.num.messages": 2, "linger.ms": 0, "compression.type": "lz4"},

@@ -4,16 +4,15 @@ python hand_loop.py SERVERS IMPRESSIONS_TOPIC CLICKS_TOPIC EVENTS [plain|iso|nes
 """
 
 import gc
-import json
-import re
 import sys
 import time
 from collections import defaultdict, deque
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import msgspec
-from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka import Consumer, Producer
+from consumer import from_the_start
+from outcome import print_outcome
 
 WINDOW_MS = 600_000
 
@@ -113,23 +112,11 @@ def main(servers: str, impressions_topic: str, clicks_topic: str, events: str, j
         letter = {"offset": record.offset(), "reason": str(error), "value": record.value()}
         producer.produce("hand-loop-dead-letters", msgspec.json.encode(letter))
 
-    quick = {"fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 5}
-    stateless = {"enable.auto.commit": False, "enable.auto.offset.store": False}
-    consumer = Consumer({"bootstrap.servers": servers, "group.id": "hand-loop", **quick, **stateless})
-    described = {name: consumer.list_topics(name).topics[name] for name in (impressions_topic, clicks_topic)}
-    consumer.assign(
-        [TopicPartition(name, at, 0) for name, each in described.items() for at in each.partitions]
-    )
-    started = time.perf_counter()
+    consumer = from_the_start(servers, impressions_topic, clicks_topic)
+    started_s = time.perf_counter()
     impressions, clicks = join(consumer, reject, impressions_topic, int(events), job)
     producer.flush()
-    rate = int(events) / (time.perf_counter() - started)
-    peak_mib = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) // 1024
-    print(
-        json.dumps(
-            {"events_per_second": rate, "peak_mib": peak_mib, "impressions": impressions, "clicks": clicks}
-        )
-    )
+    print_outcome(int(events), time.perf_counter() - started_s, impressions, clicks)
     consumer.close()
 
 

@@ -124,3 +124,16 @@ def test_engine_and_replay_match_the_oracle(seed, tmp_path):
     for sends in valid.slices():
         engine.process(*(traffic.Traffic(sends).events(stream) for stream in ("impressions", "clicks")))
     assert traffic.summary(engine.status().model_dump()) == valid.expected()
+
+
+def test_a_flood_of_invented_arms_is_forgotten_and_open_windows_keep_theirs():
+    engine = engine_with(arms=["a", "b"], attribution_window="1m")
+    for step in range(12):
+        at = step * 3 * 3600
+        flood = [shown(f"{step}-{n}", at, f"typo-{step}-{n}") for n in range(3000)]
+        engine.process([shown(f"a{step}", at, "a"), shown(f"b{step}", at, "b")], [click(f"a{step}", at)])
+        engine.process(flood)
+        engine.process(clicks=[click(f"a{step}", at + 1), click(f"b{step}", at + 1)])
+    assert len(engine._stages.shard._memory.placements) < 15_000
+    assert outcomes(engine.events.clicks) == {"accepted": 24, "duplicate": 12}
+    assert {arm: count for arm, count in by_arm(engine, "clicks").items() if count} == {"a": 12, "b": 12}

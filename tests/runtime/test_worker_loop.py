@@ -1,13 +1,18 @@
 """Single behaviours of the loop, on the in-memory log."""
 
+from datetime import timedelta
+
+import numpy as np
 import pytest
 
 from bandit_worker import BanditError, Config
+from bandit_worker.ingest.records import Records
+from bandit_worker.limits import MAX_INTERNAL_MESSAGE_BYTES
 from bandit_worker.monitoring.server import monitoring_app
-from bandit_worker.runtime.log import Clock, Partition
+from bandit_worker.runtime.log import Clock, Fetch, Partition
 from bandit_worker.runtime.vitals import Vitals
 from tests.support.schedules import World
-from tests.support.traffic import HOUR, START, Send, closers, generate, summary
+from tests.support.traffic import HOUR, START, Send, closers, encode, generate, summary
 
 
 def config_with(**settings):
@@ -47,6 +52,35 @@ def test_a_partition_far_ahead_is_paused_until_the_slowest_catches_up():
     world.idle(5)
     assert process.client.paused == set()
     assert summary(world.status())["outcomes"] == {("impressions", "accepted"): 3003}
+
+
+def test_the_end_of_a_backlog_is_published_without_waiting_for_the_interval():
+    world = World(0, config_with().model_copy(update={"publish_interval": timedelta(hours=1)}), shards=2)
+    event = {"arm": "a", "timestamp": START}
+    world.produce([Send(0, "impressions", event | {"impression_id": n}, n) for n in range(3000)])
+    world.drain()
+    assert world.seconds < 3600
+    assert world.published()[-1]["arms"][0]["impressions"] == 3000
+
+
+def test_sparse_wide_contexts_never_make_a_message_that_kafka_would_refuse():
+    features = {f"f{n}": "number" for n in range(300)}
+    world = World(0, config_with(policy="lin-ucb", features=features), shards=1)
+    world.start()
+    world.idle(4)
+    events = [
+        {"impression_id": n, "arm": "a", "timestamp": START, "context": {f"f{n % 300}": -n}}
+        for n in range(4096)
+    ]
+    records = Records.without_kafka("impressions", list(map(encode, events)), np.arange(len(events)))
+    ingest = world.processes[0].worker._ingest
+    ingest.decode([Fetch(Partition("impressions", 0), records.chunks(), len(events), True)])
+    while ingest.is_busy:
+        ingest.send_round(least_interval_s=0)
+        ingest.decode([])
+    ingest.send_round(least_interval_s=0)
+    sizes = [len(value) for _, value, *_ in world.processes[0].client.unflushed]
+    assert max(sizes) < MAX_INTERNAL_MESSAGE_BYTES < sum(sizes)
 
 
 def test_too_many_pending_events_stop_the_worker_and_lose_nothing():

@@ -76,10 +76,12 @@ class LearnTask:
             record, started_s = EVIDENCE.decode(value), self._clock.seconds()
             self.learner.apply(record)
             if isinstance(record, Tick) and record.author == self._author:
+                # The first policy is from before any new input, so it is as stale as one from a backlog.
+                self._was_behind = bool(self.learner.shards_behind) or self.outlook is None
                 self._publish()
                 self._published_s = self._clock.seconds()
                 self._work_s = self._published_s - started_s
-                self._is_tick_pending, self._was_behind = False, bool(self.learner.shards_behind)
+                self._is_tick_pending = False
             elif isinstance(record, Tick):
                 self._is_tick_wanted = True  # its author may have died before publishing
 

@@ -1,0 +1,29 @@
+"""The benchmarks' own counts. Nothing here is timed."""
+
+import pytest
+
+from benchmarks.rig import Rig
+from benchmarks.throughput import HAND_LOOP, time_peer, time_worker
+from benchmarks.workload import Workload
+
+EVERYTHING = {"experiments": 3, "iso_times": True, "padded": True, "bad_share": 0.01, "batches": "tiny-lz4"}
+
+
+@pytest.fixture
+def rig(broker, tmp_path):
+    rig = Rig(broker.address, tmp_path, rounds=1, scale=1)
+    with rig.store:
+        yield rig
+
+
+@pytest.mark.parametrize(("settings", "job"), [(EVERYTHING, "iso"), ({"nested": True}, "nested")])
+def test_the_worker_and_the_hand_loop_count_a_workload_exactly(rig, settings, job):
+    workload = Workload(3000, **settings)
+    with rig.loaded(workload) as topics:
+        assert time_peer(rig, topics, workload, HAND_LOOP, job).events_per_second > 0
+        assert time_worker(rig, topics, workload).events_per_second > 0
+
+
+def test_counts_that_are_not_exact_fail_the_benchmark(rig):
+    with rig.loaded(Workload(3000)) as topics, pytest.raises(RuntimeError, match="not exact"):
+        time_worker(rig, topics, Workload(3000, arms=79, click_rate=0.04))
