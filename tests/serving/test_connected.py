@@ -81,6 +81,23 @@ decide()
 """
 
 
+EXITING = """
+import sys, time
+from bandit_worker import Selector
+selector = Selector.connect(sys.argv[1])
+selector.send(selector.select("x"))
+while selector._link.queued_events:
+    time.sleep(0.005)
+selector.send(selector.select("x"))
+"""
+
+
+def test_exit_delivers_the_last_events_on_a_connection_that_is_open(deploy):
+    site = deploy(experiments={"x": {"arms": ["a", "b"]}}).create_inputs()
+    subprocess.run([sys.executable, "-c", EXITING, site.file], check=True, timeout=90)
+    assert len(list(site.read(site.kafka.impressions_topic))) == 2
+
+
 def test_forked_children_send_their_own_events_and_exit_delivers_them(deploy):
     site = deploy(experiments={"x": {"arms": ["a", "b"]}}).create_inputs()
     subprocess.run([sys.executable, "-c", FORKING, site.file], check=True, timeout=90)

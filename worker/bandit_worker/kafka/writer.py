@@ -108,5 +108,6 @@ class KafkaWriter:
             max_block_ms=REQUEST_TIMEOUT_MS,
             metrics_enabled=False,
         )
+        producing.leave_open_at_exit(producer)
         self._producers.append(producer)
         return producer

@@ -3,6 +3,7 @@
 Checksums, sequence numbers, retries and the splitting of a batch that is too large stay with the library.
 """
 
+import atexit
 from functools import partial
 from secrets import choice
 from typing import Any
@@ -17,6 +18,11 @@ from kafka.producer.producer_batch import ProducerBatch
 def gzip_faster() -> None:
     """The library takes the slowest level. This affects the whole process."""
     kafka.record.default_records.gzip_encode = partial(kafka.codec.gzip_encode, compresslevel=2)
+
+
+def leave_open_at_exit(producer: KafkaProducer) -> None:
+    """The library would close it before a selector's last events are sent, and in forked children too."""
+    atexit.unregister(producer._cleanup)
 
 
 def fill_batch(records: Any, body: memoryview, count: int, first_time_ms: int, latest_time_ms: int) -> None:
