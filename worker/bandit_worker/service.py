@@ -8,7 +8,7 @@ from threading import Event
 
 from bandit_worker.config import Config
 from bandit_worker.config.watch import ConfigFile
-from bandit_worker.errors import ConfigError, LogError, StateError
+from bandit_worker.errors import ConfigError, LogError
 from bandit_worker.kafka.member import KafkaMember
 from bandit_worker.kafka.store import KafkaStore
 from bandit_worker.kafka.topics import check_own_topics, create_topics, plans_for
@@ -56,7 +56,7 @@ class Service:
     def _work(self, store: KafkaStore) -> None:
         if not (self._await_inputs(store) and self._await_rivals(store)):
             return
-        self._verify_lineage(store)  # before a lost topic is made anew
+        verify_lineage(self._config.kafka, store)  # before a lost topic is made anew
         create_topics(store, plans_for(store))
         for warning in check_own_topics(store):
             logger.warning(warning)
@@ -68,15 +68,6 @@ class Service:
                     worker.configure(self._config, self._revision)
             self._vitals.note_obstacle("stopping")
             worker.stop()
-
-    def _verify_lineage(self, store: KafkaStore) -> None:
-        kafka = self._config.kafka
-        try:
-            verify_lineage(kafka, store, store.topics(kafka.all_topics))
-        except StateError:
-            # The broker that answered may not have heard yet of topics that another worker just made.
-            self._stopping.wait(_RETRY_S)
-            verify_lineage(kafka, store, store.topics(kafka.all_topics))
 
     def _reload(self, store: KafkaStore) -> bool:
         if self._file is None or self._clock.seconds() < self._looked_s + _RELOAD_INTERVAL_S:

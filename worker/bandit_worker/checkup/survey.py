@@ -49,7 +49,7 @@ def _topic_findings(config: Config, store: KafkaStore, topics: dict[str, TopicIn
         yield Finding("ok", f"The worker will create {', '.join(missing)}.")
     yield from (Finding("problem", text) for text in missing_permissions(store))
     try:
-        verify_lineage(kafka, store, topics)
+        verify_lineage(kafka, store)
         yield from (Finding("note", warning) for warning in check_own_topics(store))
         Published(store, kafka.policies_topic).refuse_rivals(kafka.group, config.experiments)
     except BanditError as error:

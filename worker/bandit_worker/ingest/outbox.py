@@ -58,8 +58,6 @@ class Outbox:
             [self.cursors[source].part(source, start) for source, start in self._starts.items()], PART
         )
         limits = (micros(config.allowed_lateness), micros(config.max_outage))
-        messages = [
-            Shuffle(partition_counts, *limits, parts, **share._asdict()) for share in self.round.shares()
-        ]
+        messages = list(self.round.messages(partition_counts, *limits, parts))
         self.round, self._starts = Round(self._shards), {}
         return messages

@@ -1,7 +1,6 @@
 """The rows that will travel together: one shuffle message for every shard."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -9,7 +8,14 @@ import numpy as np
 from bandit_worker.columns.grouping import Splitter
 from bandit_worker.columns.kernel import Floats, Ints, Table, stack
 from bandit_worker.columns.numbering import Numbering
-from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, INVALID_ROW, ArmNames, HeldLetter
+from bandit_worker.formats.shuffle import (
+    CLICK_ROW,
+    IMPRESSION_ROW,
+    INVALID_ROW,
+    ArmNames,
+    HeldLetter,
+    Shuffle,
+)
 from bandit_worker.ingest.records import Rows
 
 # A bound on one row in a message, and on what an arm takes besides its names.
@@ -20,17 +26,6 @@ _NAME_OVERHEAD_BYTES = 16
 def most_bytes_for_row(context_width: int) -> int:
     """In the evidence, a context comes with its impression and again with its clicks."""
     return _ROW_BYTES + 16 * context_width
-
-
-class Share(NamedTuple):
-    """One shard's."""
-
-    impressions: Table
-    contexts: Floats
-    clicks: Table
-    invalid: Table
-    names: ArmNames
-    held_letters: list[HeldLetter]
 
 
 class Round:
@@ -66,7 +61,9 @@ class Round:
         rows = self._impressions.counts + self._clicks.counts + self._invalid.counts
         return int(rows.max()) * most_bytes_for_row(context_width) + self._text_bytes
 
-    def shares(self) -> Iterator[Share]:
+    def messages(
+        self, partition_counts: tuple[int, ...], lateness: int, outage: int, parts: Table
+    ) -> Iterator[Shuffle]:
         names = ArmNames(self._arms.keys, msgspec.msgpack.encode(self._names))
         no_names = ArmNames(names.keys[:0], msgspec.msgpack.encode([]))
         tables = (
@@ -78,8 +75,10 @@ class Round:
         for impressions, contexts, clicks, invalid in zip(*tables, strict=True):
             negative = clicks[clicks["reward"] < 0][["source", "offset"]].tolist() if self._held else []
             letters = [self._held[each] for each in negative]
-            yield Share(
-                impressions, contexts, clicks, invalid, names if len(impressions) else no_names, letters
+            yield Shuffle(
+                *(partition_counts, lateness, outage, parts, impressions, contexts, clicks, invalid),
+                names=names if len(impressions) else no_names,
+                held_letters=letters,
             )
 
     def _split_contexts(self) -> list[Floats]:

@@ -8,7 +8,7 @@ import numpy as np
 from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, combine
 from bandit_worker.columns.kernel import Bools, Floats, Ints, Table, concatenate
 from bandit_worker.formats.checkpoint import SOURCE, STORED_ENTRY, STORED_NOTE, STRAY, Bookmark, Checkpoint
-from bandit_worker.formats.evidence import CLICK_CELL, IMPRESSION_CELL, SAMPLE, Evidence, Samples
+from bandit_worker.formats.evidence import CLICK_CELL, IMPRESSION_CELL, Evidence, Samples
 from bandit_worker.formats.outcomes import (
     ACCEPTED,
     CLICKS,
@@ -30,6 +30,7 @@ from bandit_worker.join.attribution import (
 from bandit_worker.join.ledger import Ledger
 from bandit_worker.join.memory import SHARD_SPARE_ENTRIES, Memory
 from bandit_worker.join.restart import RestartPoint
+from bandit_worker.join.samples import samples_at
 from bandit_worker.join.sources import Sources
 from bandit_worker.join.waiting import WaitingRoom
 from bandit_worker.units import NEVER, SECOND
@@ -182,7 +183,7 @@ class Shard:
         if self.ledger:
             self.ledger.accepted.append(outcomes == ACCEPTED)
         in_time = rows[outcomes != LATE] if counts[LATE] else rows
-        return cells, self._samples(places), self._waiting.take_for(in_time)
+        return cells, samples_at(self._memory, places), self._waiting.take_for(in_time)
 
     def _credit(self, released: Table, new: Table, counts: Ints) -> tuple[Table, Samples, list[bytes]]:
         rows = concatenate([released, new], CLICK_ROW)
@@ -200,7 +201,7 @@ class Shard:
         if self._held_letters:
             dead_letters = self._release_letters(rows[outcomes == INVALID])
             self._release_letters(rows[(outcomes != INVALID) & (outcomes != WAITING)])
-        return cells, self._samples(places, cells["reward"]), dead_letters
+        return cells, samples_at(self._memory, places, cells["reward"]), dead_letters
 
     def _judge(
         self,
@@ -226,23 +227,6 @@ class Shard:
         )
         accepted = np.count_nonzero(outcomes == ACCEPTED)
         return cells[:accepted], places[:accepted]
-
-    def _samples(self, places: Ints, rewards: Floats | None = None) -> Samples:
-        """Of those impressions that have a context; with `rewards`, of the clicks on them."""
-        contexts = self._memory.contexts
-        if not contexts.shape[1]:
-            return Samples.none()
-        if rewards is not None:
-            places, which = np.unique(places, return_inverse=True)
-            rewards = np.bincount(which, rewards, len(places)).astype(np.float64)
-        has_context = contexts[places, 0] != 0
-        places, rows = places[has_context], np.zeros(has_context.sum(), SAMPLE)
-        placed = self._memory.placements_at(places)
-        rows["arm"], rows["position"] = placed["arm"], placed["position"]
-        rows["time"] = self._memory.entries["time"][places]
-        if rewards is not None:
-            rows["is_click"], rows["reward"] = True, rewards[has_context]
-        return Samples(rows, contexts.take(places, axis=0))
 
     def _release_letters(self, clicks: Table) -> list[bytes]:
         if not self._held_letters:

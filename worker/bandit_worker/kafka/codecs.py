@@ -13,6 +13,7 @@ _XERIAL_MAGIC, _XERIAL_HEADER_BYTES = b"\x82SNAPPY\x00", 16
 
 _READ_BYTES = 1 << 18
 _zstd = zstandard.ZstdDecompressor()
+_idle_lz4: list[object] = []
 
 
 def _gzip(data: memoryview) -> bytes:
@@ -33,13 +34,16 @@ def _snappy(data: memoryview) -> bytes:
 
 
 def _lz4(data: memoryview) -> bytes:
-    context, pieces, size = lz4.frame.create_decompression_context(), [], 0
+    # A new context costs more than a small batch does. One that stopped in mid-frame is not used again.
+    context, pieces, size = _idle_lz4.pop() if _idle_lz4 else lz4.frame.create_decompression_context(), [], 0
     while size <= MAX_BATCH_BYTES:
-        piece, used, is_done = lz4.frame.decompress_chunk(context, data, max_length=_READ_BYTES)
+        piece, used, is_done = lz4.frame.decompress_chunk(context, data, _READ_BYTES)
         pieces.append(piece)
-        data, size = data[used:], size + len(piece)
+        if is_done:
+            _idle_lz4.append(context)
         if is_done or not (used or piece):
             break
+        data, size = data[used:], size + len(piece)
     return b"".join(pieces)
 
 

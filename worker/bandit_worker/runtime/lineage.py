@@ -1,5 +1,8 @@
 """Makes sure that the topics are the ones that the stored state was built from."""
 
+import time
+from collections.abc import Callable
+
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.errors import StateError
 from bandit_worker.formats.manifest import COMMIT_MARK, MANIFEST_KEY, Manifest, TopicIdentity
@@ -17,8 +20,17 @@ def manifest_of(kafka: KafkaConfig, topics: dict[str, TopicInfo]) -> Manifest:
     return Manifest(inputs=inputs, internal=internal, shards=shuffle.partitions if shuffle else 0)
 
 
-def verify_lineage(kafka: KafkaConfig, store: Store, topics: dict[str, TopicInfo]) -> bool:
+def verify_lineage(kafka: KafkaConfig, store: Store, sleep: Callable[[float], None] = time.sleep) -> bool:
     """Whether the group has a manifest. Raises `StateError` if it has run before on other topics."""
+    try:
+        return _verify(kafka, store)
+    except StateError:
+        sleep(1)  # the broker that answered may not have heard yet of topics that a worker just made
+        return _verify(kafka, store)
+
+
+def _verify(kafka: KafkaConfig, store: Store) -> bool:
+    topics = store.topics(kafka.all_topics)
     # Looked at before the manifest, because a worker that is starting writes that first.
     logs = [Partition(name, 0) for name in (kafka.shuffle_topic, kafka.evidence_topic) if name in topics]
     has_run = any(store.ends(logs).values()) or any(

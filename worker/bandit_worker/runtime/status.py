@@ -16,7 +16,7 @@ from bandit_worker.runtime.published import Published
 def read_status(config: Config, store: Store) -> Status:
     kafka, warnings = config.kafka, []
     try:
-        if not verify_lineage(kafka, store, store.topics(kafka.all_topics)):
+        if not verify_lineage(kafka, store):
             warnings.append(
                 f"No worker has run in group {kafka.group} yet. Start one with `bandit-worker run`."
             )

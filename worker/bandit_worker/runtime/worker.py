@@ -37,7 +37,7 @@ class Worker:
         self._topics = log.store.topics(kafka.all_topics)
         if missing := [name for name in kafka.all_topics if name not in self._topics]:
             raise LogError(f"The topic {missing[0]} is missing.")
-        if not verify_lineage(kafka, log.store, self._topics):
+        if not verify_lineage(kafka, log.store, clock.sleep):
             manifest = manifest_of(kafka, self._topics).model_dump_json().encode()
             log.writer.publish(kafka.status_topic, manifest, MANIFEST_KEY)
             log.writer.flush()
