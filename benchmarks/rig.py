@@ -55,8 +55,10 @@ class Rig:
     def sized(self, workload: Workload) -> Workload:
         return replace(workload, impressions=int(workload.impressions * self.scale))
 
-    def producer(self, batches="16k"):
-        return Producer({"bootstrap.servers": self.servers, "log_level": 3, **BATCHES[batches]})
+    def producer(self, batches="16k", settings=None):
+        return Producer(
+            {"bootstrap.servers": self.servers, "log_level": 3, **BATCHES[batches], **(settings or {})}
+        )
 
     @contextmanager
     def topics(self, partitions=4):
@@ -72,8 +74,9 @@ class Rig:
             self.load(workload, topics)
             yield topics
 
-    def load(self, workload: Workload, topics) -> None:
-        producer = self.producer(workload.batches)
+    def load(self, workload: Workload, topics, producer=None) -> None:
+        if producer is None:
+            producer = self.producer(workload.batches)
         for stream, keys, values in workload.records():
             for start in range(0, len(keys), 20_000):
                 while len(producer) > 60_000:

@@ -84,15 +84,17 @@ class BatchReader:
         consuming.set_fetch_wait(self._consumer, max(int(1000 * timeout_s), _LEAST_FETCH_WAIT_MS))
         with explained("fetch records"):
             polled = self._consumer.poll(timeout_ms=1000 * timeout_s)
-            if polled:
+            fetches = [
+                Fetch(Partition(*at), _chunks(Partition(*at), raw), raw.end, behind <= 0, max(behind, 0))
+                for at, raws in polled.items()
+                for raw in raws
+                for behind in [self._consumer.highwater(at) - raw.end]
+            ]
+            # Only in a backlog: a fetch that leaves now would miss what the caller is about to write.
+            if not all(each.is_at_end for each in fetches):
                 consuming.set_fetch_wait(self._consumer, _LEAST_FETCH_WAIT_MS)
                 consuming.prefetch(self._consumer)
-        return [
-            Fetch(Partition(*at), _chunks(Partition(*at), raw), raw.end, behind <= 0, max(behind, 0))
-            for at, raws in polled.items()
-            for raw in raws
-            for behind in [self._consumer.highwater(at) - raw.end]
-        ]
+        return fetches
 
 
 def _chunks(partition: Partition, raw: _RawFetch) -> Iterator[Records]:

@@ -74,7 +74,8 @@ class Worker:
         self._log.writer.flush()
         ingest.commit()
         # 3. Send the next round, and run the other two stages on what has come back.
-        ingest.send_round(least_interval_s=min(interval_s / 4, 1))
+        is_behind = ingest.is_busy or not all(each.is_at_end for each in fetches)
+        ingest.send_round(least_interval_s=1 if is_behind else min(interval_s / 4, 1))
         for fetch in fetches:
             if task := self._stateful().get(fetch.partition):
                 task.apply(fetch)
@@ -86,7 +87,8 @@ class Worker:
         self._vitals.note_work()
         if has_records:
             self._vitals.note_batch(self._clock.seconds() - started_s)
-        is_behind = ingest.is_busy or not all(each.is_at_end for each in fetches)
+        if not is_behind:
+            self._log.writer.flush()  # so that the next fetch brings it to the next stage
         self._pace.end_turn(interval_s, has_records, is_behind)
 
     def configure(self, config: Config, revision: int) -> None:
