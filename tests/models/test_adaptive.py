@@ -89,6 +89,18 @@ def test_an_arm_that_was_shown_mostly_during_a_sale_gains_nothing_by_it():
     assert means == pytest.approx([0.02, 0.024], rel=0.06)
 
 
+def test_a_common_cycle_is_no_evidence_that_arms_jump():
+    exposure = np.tile([60_000.0, 300, 300], (24, 1))
+    counts = exposure * [0.04, 0.03, 0.02] * (1 + 0.6 * np.sin(np.linspace(0, 6, 24)))[:, None]
+    evidence = Evidence(counts, exposure, np.full(25, 1 / 24), np.full(24, 1e-14), np.ones(3, bool))
+    starts = Starts(np.full(3, 10.0), np.full(3, 0.03), np.zeros(3), 8.0, 0.03, 2.0)
+    without, with_jumps = (
+        follow(evidence, starts, Dynamics(level_drift=0.3, arm_jumps=jumps)).log_evidence
+        for jumps in (0.0, 0.5)
+    )
+    assert without > with_jumps
+
+
 def test_a_leader_that_breaks_loses_its_traffic_at_once():
     rates = np.tile([0.05, 0.04, 0.03], (40, 1))
     rates[-1, 0] = 0.01
