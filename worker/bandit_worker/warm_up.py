@@ -1,6 +1,7 @@
 """Gets the process ready to work fast, before anyone is waiting on it."""
 
 import ctypes
+import gc
 import platform
 
 import numpy as np
@@ -53,3 +54,4 @@ def warm_up(config: Config) -> None:
         engine.process(clicks=events)
         engine.process(impressions=events)
     engine.status()
+    gc.freeze()  # what was loaded stays for good, so the collector need never look at it again

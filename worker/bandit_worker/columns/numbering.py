@@ -3,7 +3,7 @@
 import numpy as np
 
 from bandit_worker.columns.hashing import scramble
-from bandit_worker.columns.kernel import Ints, kernel
+from bandit_worker.columns.kernel import Ints, Table, kernel
 
 _SLOTS_PER_KEY = 4
 
@@ -11,7 +11,7 @@ _SLOTS_PER_KEY = 4
 class Numbering:
     def __init__(self) -> None:
         self._keys, self._count = np.empty(64, np.int64), 0
-        self._slots = np.zeros(_SLOTS_PER_KEY * len(self._keys), np.int64)
+        self._slots = np.zeros(_SLOTS_PER_KEY * len(self._keys), np.int32)
 
     def __len__(self) -> int:
         return self._count
@@ -29,8 +29,8 @@ class Numbering:
             if done == len(keys):
                 return numbers
             known = self.keys
-            self._keys, self._count = np.empty(4 * len(known), np.int64), 0
-            self._slots = np.zeros(_SLOTS_PER_KEY * len(self._keys), np.int64)
+            self._keys, self._count = np.empty(2 * len(known), np.int64), 0
+            self._slots = np.zeros(_SLOTS_PER_KEY * len(self._keys), np.int32)
             self.number(known)
 
 
@@ -42,7 +42,7 @@ def distinct(keys: Ints) -> tuple[Ints, Ints]:
 
 
 @kernel
-def _number(known: Ints, slots: Ints, count: int, keys: Ints, numbers: Ints, start: int) -> tuple[int, int]:
+def _number(known: Ints, slots: Table, count: int, keys: Ints, numbers: Ints, start: int) -> tuple[int, int]:
     """Stops when `known` is full. Returns how far it got, and the new count."""
     mask = len(slots) - 1
     for index in range(start, len(keys)):

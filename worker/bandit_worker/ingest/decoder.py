@@ -114,7 +114,7 @@ class StreamDecoder:
         table["source"], table["offset"] = source, records.offsets[kept]
         if self._stream == "impressions":
             rows.impressions, rows.names = table, self._names
-            rows.contexts = fast.contexts if len(kept) == len(verdicts) else fast.contexts[kept]
+            rows.contexts = fast.contexts if len(kept) == len(verdicts) else fast.contexts.take(kept, axis=0)
         else:
             rows.clicks = table
             for index in kept[table["reward"] < 0].tolist():

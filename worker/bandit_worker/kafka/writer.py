@@ -108,6 +108,7 @@ class KafkaWriter:
             max_block_ms=REQUEST_TIMEOUT_MS,
             metrics_enabled=False,
         )
+        producing.learn_topics_sooner(producer)
         producing.leave_open_at_exit(producer)
         self._producers.append(producer)
         return producer
