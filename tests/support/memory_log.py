@@ -73,6 +73,11 @@ class MemoryClient:
     def send(self, partition, value):
         self.unflushed.append((partition, value))
 
+    def send_together(self, messages):
+        for partition, values in messages.items():
+            for value in values:
+                self.send(partition, value)
+
     def send_values(self, topic, values, compressed=False):
         for value in values:
             self.publish(topic, value)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from bandit_worker.columns.kernel import Bytes, Ints, Row, inlined, table_type
+from bandit_worker.columns.kernel import Bytes, Ints, Row, inlined
 from bandit_worker.columns.memory import word_at
 
 NULL, INTEGER, UNSIGNED, FLOAT, BOOLEAN, TEXT, CONTAINER = range(7)
 
 # `value` is a number's bits, or where a text starts.
-TOKEN = table_type("kind", "value", "size")
+TOKEN = np.dtype([("kind", "<i4"), ("size", "<i4"), ("value", "<i8")])
 
 _LANDMARKS = (None, True, False, str, int, float, 1 << 64)
 _NONE, _TRUE, _FALSE, _STR, _INT, _FLOAT, _PAST_UNSIGNED, _RESULT = range(len(_LANDMARKS) + 1)

@@ -1,6 +1,7 @@
 """Records in; rows and dead letters out."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -94,35 +95,33 @@ class StreamDecoder:
         self._plain = Extractor(
             stream, _layout(stream, FieldsConfig().paths(stream), self._features), experiments
         )
-        self._arms, self._names = Numbering(), dict[int, tuple[str, str]]()
+        self._forget_arms()
 
     def decode(self, source: int, records: Records, now: int) -> Decoded:
         if len(self._names) > MAX_ARMS_IN_ALL:
-            self._arms, self._names = Numbering(), {}
-        fast = self._extract(self._mapped, records.values, records.times, now)
-        table, verdicts = fast.rows, fast.verdicts
-        rows, letters, kept = Rows(), list[DeadLetter](), np.arange(len(table))
+            self._forget_arms()
+        fast = self._extract(self._mapped, source, records, now)
+        table, verdicts, contexts, _ = fast
+        rows, letters = Rows(), list[DeadLetter]()
         if verdicts.any():
-            reasons = self._take_slow_path(records, now, fast)
+            reasons = self._take_slow_path(source, records, now, fast)
             for index in np.flatnonzero(verdicts > DEFERRED).tolist():
                 reasons[index] = _REASONS[verdicts[index]]
             # The clock or the config may judge a record differently when it is read again. It must go
             # to the same shard either way, or it could be counted in two.
             rows, letters = _reject(self._stream, source, records, reasons, table["id_high"][list(reasons)])
             kept = np.flatnonzero(verdicts == VALID)
-            table = table.take(kept)
-        table["source"], table["offset"] = source, records.offsets[kept]
+            table, contexts, records = table.take(kept), contexts.take(kept, axis=0), records.take(kept)
         if self._stream == "impressions":
-            rows.impressions, rows.names = table, self._names
-            rows.contexts = fast.contexts if len(kept) == len(verdicts) else fast.contexts.take(kept, axis=0)
+            rows.impressions, rows.contexts, rows.names = table, contexts, self._names
         else:
             rows.clicks = table
-            for index in kept[table["reward"] < 0].tolist():
+            for index in np.flatnonzero(table["reward"] < 0).tolist():
                 letter = _dead_letter(self._stream, records, index, _NEGATIVE_REWARD)
                 rows.held_letters.append(HeldLetter(source, letter.offset, letter.model_dump_json().encode()))
         return rows, letters
 
-    def _take_slow_path(self, records: Records, now: int, fast: Extracted) -> dict[int, str]:
+    def _take_slow_path(self, source: int, records: Records, now: int, fast: Extracted) -> dict[int, str]:
         """Fill in the deferred rows that pydantic accepts, and return why it refused the others."""
         reasons, respelled = {}, {}
         for index in np.flatnonzero(fast.verdicts == DEFERRED).tolist():
@@ -132,29 +131,26 @@ class StreamDecoder:
             except InvalidRecordError as error:
                 reasons[index] = str(error)
         if respelled:
-            indexes = list(respelled)
-            slow = self._extract(
-                self._plain, Slices.of(list(respelled.values())), records.times[indexes], now
-            )
-            fast.rows[indexes], fast.verdicts[indexes], fast.contexts[indexes] = (
-                slow.rows,
-                slow.verdicts,
-                slow.contexts,
-            )
+            indexes = np.array(list(respelled))
+            plain = replace(records.take(indexes), values=Slices.of(list(respelled.values())))
+            for whole, part in zip(fast, self._extract(self._plain, source, plain, now), strict=True):
+                whole[indexes] = part
         return reasons
 
-    def _extract(self, extractor: Extractor, values: Slices, times: Ints, now: int) -> Extracted:
+    def _extract(self, extractor: Extractor, source: int, records: Records, now: int) -> Extracted:
         """Also notes the names of the arms that are new."""
-        extracted, known = extractor.extract(values, times, now), len(self._arms)
-        if self._stream == "impressions":
-            valid = np.flatnonzero(extracted.verdicts == VALID)
-            numbers = self._arms.number(extracted.rows["arm"][valid])
-            if len(self._arms) > known:
-                examples = np.empty(len(self._arms) - known, np.int64)
-                examples[numbers[numbers >= known] - known] = valid[numbers >= known]
-                names = extractor.names(values.take(examples))
-                self._names.update(zip(self._arms.keys[known:].tolist(), names, strict=True))
+        extracted, known = extractor.extract(source, records, now), len(self._arms)
+        numbers = self._arms.number(extracted.arms)
+        if len(self._arms) > known:
+            examples, new = np.empty(len(self._arms) - known, np.int64), np.flatnonzero(numbers >= known)
+            examples[numbers[new] - known] = new
+            names = extractor.names(records.values.take(examples))
+            self._names.update(zip(self._arms.keys[known:].tolist(), names, strict=True))
         return extracted
+
+    def _forget_arms(self) -> None:
+        self._arms, self._names = Numbering(), dict[int, tuple[str, str]]()
+        self._arms.number(np.zeros(1, np.int64))  # which stands for no arm
 
 
 class Decoder:

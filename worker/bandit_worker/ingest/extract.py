@@ -22,6 +22,7 @@ from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, NO_VERSION,
 from bandit_worker.ingest.features import FeatureTables, feature_field, read_features
 from bandit_worker.ingest.layout import Layout
 from bandit_worker.ingest.names import SCRATCH_BYTES, hash_name, token_text
+from bandit_worker.ingest.records import Records
 from bandit_worker.ingest.times import DECLINED, token_time
 from bandit_worker.limits import MAX_ID_PARTS
 from bandit_worker.messages.events import Stream
@@ -63,6 +64,15 @@ class Extracted(NamedTuple):
     rows: Table
     verdicts: Ints
     contexts: Floats
+    arms: Ints
+    """The rows' arms again, side by side. 0 unless the row is a valid impression."""
+
+
+class _Origins(NamedTuple):
+    source: int
+    offsets: Ints
+    times: Ints
+    now: int
 
 
 class Extractor:
@@ -77,21 +87,28 @@ class Extractor:
             self._leaves[index, : len(parts)] = parts
         self._scratch = np.empty(SCRATCH_BYTES, np.uint8)
 
-    def extract(self, values: Slices, record_times: Ints, now: int) -> Extracted:
-        known, is_click = self._experiments, self._stream == "clicks"
-        rows = np.zeros(len(values), CLICK_ROW if is_click else IMPRESSION_ROW)
-        verdicts = np.empty(len(values), np.int64)
-        contexts = np.zeros((len(values), 0 if is_click else known.context_width))
-        rows["time"], features = record_times, known.features
-        records, data = self._layout.flatten(values)
-        shared = (data, records, self._leaves, self._scratch, now, rows, verdicts)
+    def extract(self, source: int, records: Records, now: int) -> Extracted:
+        known, is_click, count = self._experiments, self._stream == "clicks", len(records)
+        tokens, data = self._layout.flatten(records.values)
+        rows = np.empty(count, CLICK_ROW if is_click else IMPRESSION_ROW)
+        (verdicts, arms), contexts = (
+            np.zeros((2, count), np.int64),
+            np.zeros((count, 0 if is_click else known.context_width)),
+        )
+        origins = _Origins(
+            source, np.array(records.offsets, np.int64), np.array(records.times, np.int64), now
+        )
+        shared, features = (
+            (data, tokens, self._leaves, self._scratch, origins, rows, verdicts),
+            known.features,
+        )
         if is_click:
             _extract_clicks(*shared)
         else:
             _extract_impressions(
-                *shared, known.rules, known.untagged, features.features, features.hashes, contexts
+                *shared, known.rules, known.untagged, features.features, features.hashes, contexts, arms
             )
-        return Extracted(rows, verdicts, contexts)
+        return Extracted(rows, verdicts, contexts, arms)
 
     def names(self, values: Slices) -> list[tuple[str, str]]:
         """The experiments and arms of impressions that were found valid."""
@@ -107,8 +124,11 @@ class Extractor:
 
 
 @inlined
-def _identify(data: Bytes, leaves: Ints, tokens: Table, scratch: Bytes, now: int, row: Row) -> int:
-    """Fill in the id and the time, which both kinds of event have, and return the verdict so far."""
+def _identify(
+    data: Bytes, leaves: Ints, tokens: Table, scratch: Bytes, origins: _Origins, index: int, row: Row
+) -> int:
+    """Fill in what both kinds of event have, and return the verdict so far."""
+    row["source"], row["offset"], row["time"] = origins.source, origins.offsets[index], origins.times[index]
     found, low, high = hash_name(data, tokens, leaves[_ID], 0, scratch)
     if not found:
         return DEFERRED
@@ -120,7 +140,7 @@ def _identify(data: Bytes, leaves: Ints, tokens: Table, scratch: Bytes, now: int
             return DEFERRED
     if row["time"] < 0:
         return NO_TIME
-    return FUTURE if row["time"] > now + FUTURE_TOLERANCE else VALID
+    return FUTURE if row["time"] > origins.now + FUTURE_TOLERANCE else VALID
 
 
 @inlined
@@ -138,7 +158,7 @@ def _extract_impressions(
     records: Table,
     leaves: Ints,
     scratch: Bytes,
-    now: int,
+    origins: _Origins,
     rows: Table,
     verdicts: Ints,
     rules: Table,
@@ -146,12 +166,14 @@ def _extract_impressions(
     features: Table,
     hashes: Ints,
     contexts: Floats,
+    arms: Ints,
 ) -> None:
     for index in range(len(rows)):
         tokens = records[index]
         row, arm = rows[index], tokens[leaves[_ARM, 0]]
+        row["id_high"] = 0  # an invalid row goes to a shard too
         verdicts[index] = (
-            DEFERRED if arm["kind"] == NULL else _identify(data, leaves, tokens, scratch, now, row)
+            DEFERRED if arm["kind"] == NULL else _identify(data, leaves, tokens, scratch, origins, index, row)
         )
         if verdicts[index] != VALID:
             continue
@@ -175,16 +197,19 @@ def _extract_impressions(
                 data, tokens, scratch, own, leaves[_FIRST_FEATURE + first :], hashes, values[1:]
             ):
                 verdicts[index] = DEFERRED
+                continue
+        arms[index] = row["arm"]
 
 
 @kernel
 def _extract_clicks(
-    data: Bytes, records: Table, leaves: Ints, scratch: Bytes, now: int, rows: Table, verdicts: Ints
+    data: Bytes, records: Table, leaves: Ints, scratch: Bytes, origins: _Origins, rows: Table, verdicts: Ints
 ) -> None:
     for index in range(len(rows)):
         tokens = records[index]
         row, reward = rows[index], tokens[leaves[_REWARD, 0]]
-        verdicts[index] = _identify(data, leaves, tokens, scratch, now, row)
+        row["id_high"] = row["click_id"] = 0
+        verdicts[index] = _identify(data, leaves, tokens, scratch, origins, index, row)
         # Adding zero turns -0.0 into 0.0, which must count as the same reward.
         row["reward"] = 1.0 if reward["kind"] == NULL else as_float(reward["value"]) + 0.0
         found, click_id, _ = hash_name(data, tokens, leaves[_CLICK_ID], 0, scratch)

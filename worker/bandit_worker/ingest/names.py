@@ -58,7 +58,7 @@ def _hash_parts(data: Bytes, tokens: Table, leaves: Ints, seed: int, scratch: By
     return 0 < end - 1 <= MAX_ID_LENGTH, low, high
 
 
-def token_text(data: Bytes, kind: int, value: int, size: int) -> str:
+def token_text(data: Bytes, kind: int, size: int, value: int) -> str:
     if kind == TEXT:
         return data[value : value + size].tobytes().decode()
     return str(value + (1 << 64) if kind == UNSIGNED else value)

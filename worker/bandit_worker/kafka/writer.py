@@ -1,7 +1,7 @@
 """Writes to Kafka, and knows whether every write arrived."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
@@ -27,6 +27,16 @@ def empty_batch(compressed: bool = False) -> MemoryRecordsBuilder:
     )  # 1 is gzip
 
 
+def _batches(values: Iterable[bytes], compressed: bool = False) -> Iterator[MemoryRecordsBuilder]:
+    records = empty_batch(compressed)
+    for value in values:
+        while not records.append(None, None, value):
+            yield records
+            records = empty_batch(compressed)
+    if records.next_offset():
+        yield records
+
+
 class KafkaWriter:
     """Implements `Writer`."""
 
@@ -45,26 +55,26 @@ class KafkaWriter:
                 producer.close(timeout=1)
 
     def send(self, partition: Partition, value: bytes) -> None:
-        self._write(self._plain, partition.topic, value, partition=partition.partition)
+        self.send_together({partition: [value]})
+
+    def send_together(self, messages: Mapping[Partition, list[bytes]]) -> None:
+        self._enqueue(
+            [(*partition, batch) for partition, values in messages.items() for batch in _batches(values)]
+        )
 
     def send_values(self, topic: str, values: Iterable[bytes], compressed: bool = False) -> None:
         """To any partitions, timed now."""
-        records = empty_batch(compressed)
-        for value in values:
-            while not records.append(None, None, value):
-                self.send_batch(topic, None, records)
-                records = empty_batch(compressed)
-        if records.next_offset():
-            self.send_batch(topic, None, records)
+        self._enqueue([(topic, None, batch) for batch in _batches(values, compressed)])
 
-    def send_batch(self, topic: str, partition: int | None, records: MemoryRecordsBuilder) -> None:
-        """With no `partition`, to any that has a leader."""
-        self._make_room(records.size_in_bytes())
-        with explained(f"write to {topic}"):
-            self._in_flight.append((topic, producing.enqueue(self._plain, topic, partition, records)))
+    def send_batch(self, topic: str, partition: int, records: MemoryRecordsBuilder) -> None:
+        self._enqueue([(topic, partition, records)])
 
     def publish(self, topic: str, value: bytes, key: bytes | None = None) -> None:
-        self._write(self._gzipped, topic, value, key=key, headers=self._signature)
+        self._make_room(len(value))
+        with explained(f"write to {topic}"):
+            self._in_flight.append(
+                (topic, self._gzipped.send(topic, value, key=key, headers=self._signature))
+            )
 
     def flush(self) -> None:
         # The library's own flush does not raise when a batch has failed.
@@ -75,10 +85,13 @@ class KafkaWriter:
                     future.get(timeout=_DELIVERY_TIMEOUT_MS / 1000 + 5)
         self._bytes_in_flight = 0
 
-    def _write(self, producer: KafkaProducer, topic: str, value: bytes, **options: Any) -> None:
-        self._make_room(len(value))
-        with explained(f"write to {topic}"):
-            self._in_flight.append((topic, producer.send(topic, value, **options)))
+    def _enqueue(self, batches: list[tuple[str, int | None, MemoryRecordsBuilder]]) -> None:
+        if batches:
+            self._make_room(sum(records.size_in_bytes() for *_, records in batches))
+            for topic, partition, records in batches:
+                with explained(f"write to {topic}"):
+                    self._in_flight.append((topic, producing.enqueue(self._plain, topic, partition, records)))
+            producing.wake(self._plain)
 
     def _make_room(self, size_bytes: int) -> None:
         # The library's send never blocks, so nothing else bounds its memory.

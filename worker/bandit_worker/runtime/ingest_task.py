@@ -146,8 +146,13 @@ class IngestTask:
         if not outbox or not (is_urgent or now >= self._last_round_s + least_interval_s):
             return
         self._last_round_s, self._was_behind = now, is_behind
-        for shard, message in enumerate(outbox.take_round(self._partition_counts, self._config)):
-            self._log.writer.send(Partition(self._config.kafka.shuffle_topic, shard), SHUFFLE.encode(message))
+        topic, messages = (
+            self._config.kafka.shuffle_topic,
+            outbox.take_round(self._partition_counts, self._config),
+        )
+        self._log.writer.send_together(
+            {Partition(topic, shard): [SHUFFLE.encode(message)] for shard, message in enumerate(messages)}
+        )
         cursors = ((partition, outbox.cursors[source]) for partition, source in self._sources.items())
         self._in_flight = {
             partition: Commit(each.offset, each.progress.to_metadata()) for partition, each in cursors

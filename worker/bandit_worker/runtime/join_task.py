@@ -1,5 +1,7 @@
 """Runs one shard of the join."""
 
+from collections.abc import Iterator
+
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.formats.checkpoint import CHECKPOINT
 from bandit_worker.formats.evidence import EVIDENCE
@@ -28,15 +30,14 @@ class JoinTask:
     def unsaved(self) -> int:
         return max(self.offset - self._saved_offset, 0)
 
-    def apply(self, fetch: Fetch) -> None:
+    def apply(self, fetch: Fetch) -> Iterator[bytes]:
+        """Yields the evidence, which must be sent before the next `save`."""
         for value in internal_messages(fetch, self.offset):
             if joined := self.shard.apply(SHUFFLE.decode(value)):
                 self._log.writer.send_values(
                     self._kafka.dead_letters_topic, joined.dead_letters, compressed=True
                 )
-                self._log.writer.send(
-                    Partition(self._kafka.evidence_topic, 0), EVIDENCE.encode(joined.evidence)
-                )
+                yield EVIDENCE.encode(joined.evidence)
 
     def save(self) -> None:
         # The evidence first: after a restart, what the checkpoint covers is replayed in silence.

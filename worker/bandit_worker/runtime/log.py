@@ -63,6 +63,9 @@ class Store(Protocol):
 class Writer(Protocol):
     def send(self, partition: Partition, value: bytes) -> None: ...
 
+    def send_together(self, messages: Mapping[Partition, list[bytes]]) -> None:
+        """As many calls of `send`, in fewer requests."""
+
     def send_values(self, topic: str, values: Iterable[bytes], compressed: bool = False) -> None:
         """To any partitions."""
 

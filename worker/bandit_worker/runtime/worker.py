@@ -16,7 +16,7 @@ from bandit_worker.runtime.ingest_task import IngestTask
 from bandit_worker.runtime.join_task import JoinTask
 from bandit_worker.runtime.learn_task import LearnTask
 from bandit_worker.runtime.lineage import manifest_of, verify_lineage
-from bandit_worker.runtime.log import Clock, Log, Partition
+from bandit_worker.runtime.log import Clock, Fetch, Log, Partition
 from bandit_worker.runtime.pace import Pace
 from bandit_worker.runtime.vitals import Load, Vitals
 from bandit_worker.units import NEVER
@@ -76,10 +76,7 @@ class Worker:
         # 3. Send the next round, and run the other two stages on what has come back.
         is_behind = ingest.is_busy or not all(each.is_at_end for each in fetches)
         ingest.send_round(least_interval_s=1 if is_behind else min(interval_s / 4, 1))
-        for fetch in fetches:
-            if task := self._stateful().get(fetch.partition):
-                task.apply(fetch)
-                self._behind[fetch.partition] = fetch.behind
+        self._join_and_learn(fetches)
         self._check_memory()
         self._steer_learner()
         # 4. Store one stage's state, so that the log behind it can go.
@@ -107,6 +104,20 @@ class Worker:
 
     def _stateful(self) -> dict[Partition, JoinTask | LearnTask]:
         return {**self._joins, **({self._evidence: self._learn} if self._learn else {})}
+
+    def _join_and_learn(self, fetches: list[Fetch]) -> None:
+        evidence = [
+            each
+            for fetch in fetches
+            if fetch.partition in self._joins
+            for each in self._joins[fetch.partition].apply(fetch)
+        ]
+        self._log.writer.send_together({self._evidence: evidence})
+        for fetch in fetches:
+            if self._learn and fetch.partition == self._evidence:
+                self._learn.apply(fetch)
+            if fetch.partition in self._stateful():
+                self._behind[fetch.partition] = fetch.behind
 
     def _settle_ingest(self) -> None:
         """Send and commit all that has been decoded."""

@@ -49,8 +49,12 @@ def enqueue(producer: KafkaProducer, topic: str, partition: int | None, records:
     with accumulator._tp_lock(batch.topic_partition):
         accumulator._batches[batch.topic_partition].append(batch)
         accumulator._incomplete.add(batch)
-    producer._sender.wakeup()
     return futures
+
+
+def wake(producer: KafkaProducer) -> None:
+    """Send what has been enqueued, in as few requests as it fits."""
+    producer._sender.wakeup()
 
 
 class _Futures:
