@@ -18,8 +18,8 @@ WINDOW_MS = 600_000
 
 
 class Shown(msgspec.Struct, gc=False):
+    experiment: str  # in the order of the events, which is the fastest to parse
     impression_id: str
-    experiment: str
     arm: str
     timestamp: int
     propensity: float
