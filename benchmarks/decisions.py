@@ -68,7 +68,7 @@ def decisions(arms: int) -> Iterator[tuple[str, Callable[[], object]]]:
 
 def time_selector(arms: int, calls: int) -> dict[str, float]:
     return {
-        name: min(repeat(decide, timer=time.process_time, number=calls, repeat=10)) / calls * 1e6
+        name: min(repeat(decide, timer=time.thread_time, number=calls, repeat=10)) / calls * 1e6
         for name, decide in decisions(arms)
     }
 

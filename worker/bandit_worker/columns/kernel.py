@@ -63,3 +63,9 @@ def stack(matrices: list[Floats]) -> Floats:
 def as_bytes(data: bytes | memoryview) -> Bytes:
     """A read-only view, so that each kernel is compiled for one type of buffer."""
     return np.frombuffer(memoryview(data).toreadonly(), np.uint8)
+
+
+def take_rows(table: Table, which: Ints | slice) -> Table:
+    return (
+        table[which] if isinstance(which, slice) else table.take(which, axis=0)
+    )  # indexing copies field by field

@@ -5,7 +5,17 @@ import math
 import msgspec
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Floats, Ints, Table, concatenate, kernel, stack, table_type
+from bandit_worker.columns.kernel import (
+    Bools,
+    Floats,
+    Ints,
+    Table,
+    concatenate,
+    kernel,
+    stack,
+    table_type,
+    take_rows,
+)
 from bandit_worker.formats.envelope import Format
 from bandit_worker.formats.shuffle import ArmNames
 
@@ -44,9 +54,7 @@ class Samples(msgspec.Struct):
     """Each row's context."""
 
     def take(self, which: Ints | slice) -> "Samples":
-        if isinstance(which, slice):
-            return Samples(self.rows[which], self.values[which])
-        return Samples(self.rows.take(which), self.values.take(which, axis=0))
+        return Samples(take_rows(self.rows, which), take_rows(self.values, which))
 
     def where(self, keep: Bools) -> "Samples":
         """May share memory with these."""

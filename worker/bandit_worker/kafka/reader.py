@@ -17,7 +17,7 @@ from bandit_worker.kafka.private import consuming, producing, sockets
 from bandit_worker.kafka.unbatch import unbatch
 from bandit_worker.runtime.log import Fetch, Partition
 
-_LEAST_FETCH_WAIT_MS = 25
+_BACKLOG_WAIT_MS, _LEAST_WAIT_MS = 2, 25
 
 
 class _RawFetch(NamedTuple):
@@ -58,6 +58,7 @@ class BatchReader:
             **options,
         )
         consuming.return_raw_fetches(self._consumer, _wrap)
+        self._is_behind = False
 
     def __enter__(self) -> Self:
         return self
@@ -80,8 +81,9 @@ class BatchReader:
         self._consumer.pause(*wanted - paused)
 
     def poll(self, timeout_s: float) -> list[Fetch]:
-        # A resumed partition waits for the fetch that is in flight, so only a patient caller's may be long.
-        consuming.set_fetch_wait(self._consumer, max(int(1000 * timeout_s), _LEAST_FETCH_WAIT_MS))
+        # A partition that a fetch left out waits for its answer, so in a backlog none may wait for long.
+        wait_ms = _BACKLOG_WAIT_MS if self._is_behind else max(int(1000 * timeout_s), _LEAST_WAIT_MS)
+        consuming.set_fetch_wait(self._consumer, wait_ms)
         with explained("fetch records"):
             polled = self._consumer.poll(timeout_ms=1000 * timeout_s)
             fetches = [
@@ -90,9 +92,11 @@ class BatchReader:
                 for raw in raws
                 for behind in [self._consumer.highwater(at) - raw.end]
             ]
+            if fetches or timeout_s:
+                self._is_behind = not all(each.is_at_end for each in fetches)
             # Only in a backlog: a fetch that leaves now would miss what the caller is about to write.
-            if not all(each.is_at_end for each in fetches):
-                consuming.set_fetch_wait(self._consumer, _LEAST_FETCH_WAIT_MS)
+            if fetches and self._is_behind:
+                consuming.set_fetch_wait(self._consumer, _BACKLOG_WAIT_MS)
                 consuming.prefetch(self._consumer)
         return fetches
 

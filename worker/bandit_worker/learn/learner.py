@@ -26,6 +26,7 @@ from bandit_worker.messages.status import ClickCounts, EventCounts, ImpressionCo
 from bandit_worker.units import NEVER
 
 _INBOX_BYTES, _MESSAGE_BYTES = 32 << 20, 2048
+_COPIES_OF_SAMPLES = 4  # that learning makes
 
 
 def configure_record(config: Config, revision: int) -> Configure:
@@ -141,9 +142,10 @@ class Learner:
         (self.shards_behind.discard if evidence.is_caught_up else self.shards_behind.add)(evidence.shard)
         self._state.counts += evidence.counts
         self._inbox.append(evidence)
-        arrays = (evidence.impressions, evidence.clicks, evidence.samples.rows, evidence.samples.values)
-        self._inbox_bytes += (
-            sum(each.nbytes for each in arrays) + len(evidence.names.encoded) + _MESSAGE_BYTES
+        self._inbox_bytes += evidence.impressions.nbytes + evidence.clicks.nbytes + _MESSAGE_BYTES
+        self._inbox_bytes += len(evidence.names.encoded)
+        self._inbox_bytes += _COPIES_OF_SAMPLES * (
+            evidence.samples.rows.nbytes + evidence.samples.values.nbytes
         )
         self.has_news = True
         if self._inbox_bytes > _INBOX_BYTES:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Ints, concatenate
+from bandit_worker.columns.kernel import Ints, concatenate, take_rows
 from bandit_worker.columns.numbering import Numbering
 from bandit_worker.formats.evidence import CLICK_CELL, IMPRESSION_CELL, Evidence, Samples
 from bandit_worker.learn.experiment import Cells
@@ -35,8 +35,11 @@ def cells_by_experiment(
     for number, indexes in enumerate(members.values()):
         group[indexes], place[indexes] = number, np.arange(len(indexes))
 
-    def parts(arms: Ints) -> Iterator[tuple[Ints, Ints]]:
+    def parts(arms: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
         """For each experiment its rows, and their arms' places among its own."""
+        if len(members) == 1:
+            yield slice(None), place[arms]
+            return
         groups = group[arms].astype(np.min_scalar_type(len(members)))  # numpy sorts small integers by radix
         order = np.argsort(groups, kind="stable")
         places, ends = place[arms[order]], np.bincount(groups, minlength=len(members)).cumsum().tolist()
@@ -47,6 +50,7 @@ def cells_by_experiment(
         members.items(), *map(parts, numbers), strict=True
     ):
         own = samples.take(sampled[0])
+        own.rows = own.rows.copy()
         own.rows["arm"] = sampled[1]
-        tables = (impressions.take(shown[0]), shown[1], clicks.take(clicked[0]), clicked[1])
+        tables = (take_rows(impressions, shown[0]), shown[1], take_rows(clicks, clicked[0]), clicked[1])
         yield experiment, Cells(keys[indexes], [names[index][1] for index in indexes], *tables, own)
