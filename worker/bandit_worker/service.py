@@ -90,6 +90,7 @@ class Service:
     @contextmanager
     def _open_log(self, store: KafkaStore) -> Iterator[Log]:
         with KafkaWriter(store.kafka) as writer, KafkaMember(store.kafka) as member:
+            writer.look_up_own_topics()
             yield Log(store, writer, member)
 
     def _await_inputs(self, store: KafkaStore) -> bool:

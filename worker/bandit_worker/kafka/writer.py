@@ -22,9 +22,8 @@ BATCH_BYTES = 256 << 10
 
 
 def empty_batch(compressed: bool = False) -> MemoryRecordsBuilder:
-    return MemoryRecordsBuilder(
-        magic=2, compression_type=int(compressed), batch_size=BATCH_BYTES
-    )  # 1 is gzip
+    codec = 1 if compressed else 0  # gzip, or none
+    return MemoryRecordsBuilder(magic=2, compression_type=codec, batch_size=BATCH_BYTES)
 
 
 def _batches(values: Iterable[bytes], compressed: bool = False) -> Iterator[MemoryRecordsBuilder]:
@@ -53,6 +52,17 @@ class KafkaWriter:
         for producer in self._producers:
             with suppress(KafkaError):
                 producer.close(timeout=1)
+
+    def look_up_own_topics(self) -> None:
+        """The first send to each topic would otherwise block for 100 ms, while partitions wait."""
+        kafka = self._kafka
+        for producer, topics in (
+            (self._plain, (kafka.evidence_topic, kafka.shuffle_topic)),
+            (self._gzipped, (kafka.policies_topic, kafka.status_topic)),
+        ):
+            for topic in topics:
+                with explained(f"write to {topic}"):
+                    producer.partitions_for(topic)
 
     def send(self, partition: Partition, value: bytes) -> None:
         self.send_together({partition: [value]})
@@ -121,7 +131,6 @@ class KafkaWriter:
             max_block_ms=REQUEST_TIMEOUT_MS,
             metrics_enabled=False,
         )
-        producing.learn_topics_sooner(producer)
         producing.leave_open_at_exit(producer)
         self._producers.append(producer)
         return producer

@@ -25,11 +25,6 @@ def leave_open_at_exit(producer: KafkaProducer) -> None:
     atexit.unregister(producer._cleanup)
 
 
-def learn_topics_sooner(producer: KafkaProducer) -> None:
-    """The first send to each topic would block for 100 ms, whatever the options say."""
-    producer._metadata.config["retry_backoff_ms"] = 10
-
-
 def fill_batch(records: Any, body: memoryview, count: int, first_time_ms: int, latest_time_ms: int) -> None:
     """Give an empty `MemoryRecordsBuilder` records that are already in message format 2."""
     builder = records._builder
