@@ -10,6 +10,9 @@ import pytest
 from kafka.admin import ConfigResource
 
 from bandit_worker import Policy
+from bandit_worker.kafka.member import KafkaMember
+from bandit_worker.kafka.store import KafkaStore
+from bandit_worker.kafka.topics import create_topics, plans_for
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.runtime.log import Partition
 from tests.support.deployment import cli, eventually, to_toml
@@ -191,6 +194,14 @@ def test_producers_with_different_partitioners_join_and_records_lend_their_time(
     site.start()
     outcomes = {("impressions", "accepted"): 200, ("clicks", "accepted"): 200}
     site.await_counts({"arms": {("x", "a"): [200, 200, 200]}, "outcomes": outcomes})
+
+
+def test_the_first_assignment_is_never_empty_for_want_of_metadata(deploy):
+    site = deploy(experiments={"x": {}}).create_inputs(2, 2)
+    with KafkaStore(site.kafka) as store:
+        create_topics(store, plans_for(store))
+    with KafkaMember(site.kafka) as member:
+        assert Partition(site.kafka.impressions_topic, 1) in member.rejoin()
 
 
 def test_a_changed_config_takes_effect_and_a_bad_one_does_not(deploy):

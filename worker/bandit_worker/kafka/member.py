@@ -56,6 +56,7 @@ class KafkaMember(BatchReader):
 
     def rejoin(self) -> set[Partition] | None:
         with explained(f"join group {self._group}"):
+            consuming.await_metadata(self._consumer, _JOIN_TIMEOUT_MS)
             if not consuming.join_group(self._consumer, _JOIN_TIMEOUT_MS):
                 return None
         self._changed.clear()

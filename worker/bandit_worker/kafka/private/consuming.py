@@ -1,5 +1,6 @@
 """Raw fetches, and steering the consumer's group and metadata."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -48,6 +49,14 @@ def set_fetch_wait(consumer: KafkaConsumer, wait_ms: int) -> None:
 
 def needs_rejoin(consumer: KafkaConsumer) -> bool:
     return bool(consumer._coordinator.need_rejoin())
+
+
+def await_metadata(consumer: KafkaConsumer, timeout_ms: int) -> None:
+    """A leader that does not know the topics yet assigns nothing, and may never be asked again."""
+    cluster, deadline = consumer._cluster, time.monotonic() + timeout_ms / 1000
+    while not all(map(cluster.partitions_for_topic, consumer.subscription())) and time.monotonic() < deadline:
+        cluster.request_update()
+        time.sleep(0.02)
 
 
 def join_group(consumer: KafkaConsumer, timeout_ms: int) -> bool:
