@@ -204,10 +204,114 @@ def novelty(rng: Generator) -> World:
     return replace(world, means=world.means * (1 + rng.random(8) * np.exp(-8 * progress(world))))
 
 
+def sleeper(rng: Generator) -> World:
+    """Without warning, one of the three laggards among four arms near 7% leaps 25% above the best."""
+    world = _world(rng, 0.07, 0.2, 4, 3e5, 36)
+    laggard = rng.choice(world.means[0].argsort()[:-1])
+    world.means[_during(rng, world, 1)[:, 0], laggard] = 1.25 * world.means.max()
+    return world
+
+
+def long_climb(rng: Generator) -> World:
+    """After a quiet first day, the median of nine arms near 2% climbs for two days, to 40% above the best."""
+    world = _world(rng, 0.02, 0.25, 9, 2.5e6, 72)
+    rates = world.means[0].copy()
+    climber = rates.argsort()[4]
+    path = [rates[climber], 1.4 * rates.max()]
+    world.means[:, climber] = np.interp(progress(world)[:, 0], [1 / 3, 1], path)
+    return world
+
+
+def trio(rng: Generator) -> World:
+    """Three arms near 5% that never change, and 400,000 visitors."""
+    return _world(rng, 0.05, 0.2, 3, 4e5, 48)
+
+
+def word_of_mouth(rng: Generator) -> World:
+    """Under a daily cycle, the worst of six arms near 3% follows an S-curve to 35% above the best."""
+    world = _world(rng, 0.03, 0.2, 6, 9e5, 60)
+    rates, fame = world.means[0].copy(), 1 / (1 + np.exp(-10 * (progress(world)[:, 0] - 0.5)))
+    world.means[:, rates.argmin()] += fame * (1.35 * rates.max() - rates.min())
+    return replace(world, means=world.means * _cycle(rng, world, 0.25))
+
+
+def repaired(rng: Generator) -> World:
+    """The best of seven arms near 12% starts with a fault that halves its rate, until it is mended."""
+    world = _world(rng, 0.12, 0.2, 7, 2.5e5, 40)
+    world.means[~_during(rng, world, 1)[:, 0], world.means[0].argmax()] /= 2
+    return world
+
+
+def trends(rng: Generator) -> World:
+    """Each of twelve arms near 3.5% rises or falls at a steady pace of its own."""
+    world = _world(rng, 0.035, 0.2, 12, 1.1e6, 120)
+    return replace(world, means=world.means * np.exp(rng.normal(0, 0.3, 12) * progress(world)))
+
+
+def headlines(rng: Generator) -> World:
+    """Four arms near 6% and 60,000 visitors in three hours. All rates fade to a half."""
+    world = _world(rng, 0.06, 0.25, 4, 6e4, 3)
+    return replace(world, means=world.means * 0.5 ** progress(world))
+
+
+def weekends(rng: Generator) -> World:
+    """Six arms near 2.5% for three weeks. At weekends rates are 40% higher, and traffic is halved."""
+    world = _world(rng, 0.025, 0.2, 6, 6e5, 504)
+    is_weekend = (world.times_s[:-1, None] // 86400 + rng.integers(7)) % 7 >= 5
+    visitors = world.visitors // (1 + is_weekend[:, 0])
+    return replace(world, means=world.means * (1 + 0.4 * is_weekend), visitors=visitors)
+
+
+def near_ties(rng: Generator) -> World:
+    """Five arms within a few percent of 10%, and two million visitors."""
+    return _world(rng, 0.1, 0.04, 5, 2e6, 96)
+
+
+def gallery(rng: Generator) -> World:
+    """Forty arms near 8% that never change, and 300,000 visitors."""
+    return _world(rng, 0.08, 0.3, 40, 3e5, 20)
+
+
+def sold_out(rng: Generator) -> World:
+    """Twice, whichever of eight arms near 4.5% is best loses 70% for good."""
+    world = _world(rng, 0.045, 0.25, 8, 5e5, 48)
+    for step in np.sort(rng.integers(40, STEPS - 40, 2)):
+        world.means[step:, world.means[step].argmax()] *= 0.3
+    return world
+
+
+def launch(rng: Generator) -> World:
+    """Traffic to five arms near 1.2% grows a hundredfold, and brings rates down by a third."""
+    world = _world(rng, 0.012, 0.3, 5, 8e5, 72)
+    growth = 100 ** progress(world)[:, 0]
+    visitors = (world.visitors * growth / growth.mean()).astype(int)
+    return replace(world, means=world.means * (1 - progress(world) / 3), visitors=visitors)
+
+
+def challengers(rng: Generator) -> World:
+    """Three arms near 20% meet a newcomer five times, and each time the worst arm is dropped."""
+    world = _world(rng, 0.2, 0.15, 3, 1.5e5, 144)
+    for step in range(40, STEPS, 40):
+        world = with_newcomer(world, step, 0.2 * rng.lognormal(0, 0.15), int(np.nanargmin(world.means[step])))
+    return world
+
+
 TUNING = by_name(
     *(sale, close_pair, trickle, needle, wander, week, far_apart, slump, very_rare, crowd, late_winner),
-    *(broken_page, crossing, news, riser, duel, flood, small_shop, outage),
+    *(broken_page, crossing, news, riser, duel, flood, small_shop, outage, reshuffle, short_burst),
+    *(
+        slow_orders,
+        flash_sales,
+        dethroned,
+        seasons,
+        coin_flips,
+        catalogue,
+        novelty,
+        sleeper,
+        long_climb,
+        trio,
+    ),
 )
 HELD_BACK = by_name(
-    reshuffle, short_burst, slow_orders, flash_sales, dethroned, seasons, coin_flips, catalogue, novelty
+    *(word_of_mouth, repaired, trends, headlines, weekends, near_ties, gallery, sold_out, launch, challengers)
 )

@@ -23,6 +23,7 @@ class Run(NamedTuple):
 def parser_for(module: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m {module}", description=description)
     parser.add_argument("--seeds", type=int, default=40)
+    parser.add_argument("--only", nargs="+", metavar="SCENARIO")
     parser.add_argument(
         "--every",
         type=int,
@@ -44,7 +45,8 @@ def print_table(
     columns = ["scenario", *TEXTBOOKS, "adaptive", "ratio", "coverage", "estimated / true regret"]
     print("|", " | ".join(columns), "|\n|" + "---|" * len(columns))
     ratios = [
-        _print_row(name, [run(name, seed, options.every) for seed in range(options.seeds)]) for name in names
+        _print_row(name, [run(name, seed, options.every) for seed in range(options.seeds)])
+        for name in options.only or names
     ]
     print(f"\nGeometric mean of the ratios: {geometric_mean(ratios):.2f}. Worst: {max(ratios):.2f}.")
 
