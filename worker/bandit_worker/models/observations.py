@@ -57,6 +57,8 @@ class Prospects(NamedTuple):
     deviations: Floats
     payoffs: Floats
     """All the traffic so far, over the impressions that the belief is worth."""
+    probes: Floats
+    """The traffic that it takes to notice if the arm overtakes the leader, on top of a total of 1."""
 
 
 @dataclass(frozen=True)

@@ -10,20 +10,22 @@ from bandit_worker.policies.contest import Contest
 
 __all__ = ["fit", "shares"]
 
-_OPTIMISM = 0.2
-_NARROWING = 0.45
+_OPTIMISM, _OPTIMISM_IN_CROWD, _USUAL_ARMS = 0.2, 0.12, 10
+_NARROWING = 0.36
 _MOST_ROUNDS = 200
 
 
 def shares(contest: Contest) -> Floats:
     assert contest.fit.prospects
-    means, deviations, payoffs = (each[contest.arms] for each in contest.fit.prospects)
+    means, deviations, payoffs, probes = (each[contest.arms] for each in contest.fit.prospects)
     # Doubt is worth more when little traffic would settle it and much would gain (after Lai, 1987).
-    centres = means + _OPTIMISM * np.log1p(payoffs) * deviations
+    # The more arms there are, the likelier it is that a good one had bad luck.
+    optimism = _OPTIMISM * np.log1p(payoffs) + _OPTIMISM_IN_CROWD * math.log(len(means) / _USUAL_ARMS)
+    centres = means + optimism * deviations
     chances = np.ones(len(centres))
     if len(centres) > 1:
         _chances_above_bar(centres - centres.max(), _NARROWING * deviations, chances)
-    return np.asarray(chances / chances.sum())
+    return np.asarray((chances + probes) / (chances + probes).sum())
 
 
 @kernel

@@ -5,6 +5,7 @@ import numpy as np
 from bandit_worker.columns.kernel import Floats
 from bandit_worker.models.adaptive.belief import Belief, believe
 from bandit_worker.models.adaptive.counts import Counts, as_counts
+from bandit_worker.models.adaptive.overtaking import probes
 from bandit_worker.models.observations import Fit, Observations, Prospects
 from bandit_worker.models.posteriors import Beta, Gamma, Posterior, Student
 
@@ -25,11 +26,12 @@ def fit(seen: Observations) -> Fit:
 
 def _prospects(seen: Observations, data: Counts, belief: Belief) -> Prospects:
     noise = data.dispersion * belief.means
-    worth = noise / belief.own_variances + (seen.impressions - seen.exposure).sum(axis=0)
+    worth = noise / belief.own_variances + data.pending * data.dispersion
     first_look = _COUNTS_IN_FIRST_LOOK * noise[seen.served].sum() / (data.mean * data.unit) ** 2
     traffic = seen.impressions.sum(axis=0) @ seen.served + first_look
     # The square root of a Gamma variable has little skew, and a variance that its mean does not affect.
-    return Prospects(np.sqrt(belief.means), np.sqrt(data.dispersion / worth) / 2, traffic / worth)
+    deviations = np.sqrt(data.dispersion / worth) / 2
+    return Prospects(np.sqrt(belief.means), deviations, traffic / worth, probes(seen, data, belief))
 
 
 def _matching(seen: Observations, data: Counts, means: Floats, variances: Floats) -> Posterior:

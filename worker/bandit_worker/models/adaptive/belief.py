@@ -14,19 +14,20 @@ from bandit_worker.models.observations import Observations
 # blamed on the arms, and that costs exploration.
 _ACCOUNTS = {
     Dynamics(): 1.0,
-    Dynamics(level_drift=0.005, level_jumps=0.5): 0.15,
-    Dynamics(level_drift=0.05, level_jumps=0.5): 0.2,
+    Dynamics(level_drift=0.005, level_jumps=0.5): 0.13,
+    Dynamics(level_drift=0.05, level_jumps=0.5): 0.05,
     Dynamics(level_drift=0.3, level_jumps=1.0): 0.25,
-    Dynamics(level_drift=2.0, level_jumps=3.0): 0.1,
+    Dynamics(level_drift=2.0, level_jumps=3.0): 0.12,
+    Dynamics(arm_jumps=0.15): 0.05,
     Dynamics(arm_jumps=0.7): 0.015,
-    Dynamics(arm_drift=0.04): 0.025,
-    Dynamics(level_drift=0.02, level_jumps=0.1, arm_drift=0.02): 0.04,
-    Dynamics(level_drift=0.1, level_jumps=0.3, arm_drift=0.15): 0.02,
-    Dynamics(level_drift=0.3, level_jumps=1.0, arm_jumps=0.5): 0.003,
+    Dynamics(arm_drift=0.045): 0.07,
+    Dynamics(level_drift=0.02, level_jumps=0.1, arm_drift=0.02): 0.06,
+    Dynamics(level_drift=0.1, level_jumps=0.3, arm_drift=0.2): 0.02,
     # A level this restless hides any change in the leader, so only showing the others can reveal one.
-    Dynamics(level_drift=2.0, level_jumps=3.0, arm_drift=0.2, arm_jumps=1.0): 0.015,
+    Dynamics(level_drift=2.0, level_jumps=3.0, arm_drift=0.2, arm_jumps=1.0): 0.01,
 }
 _LOG_WEIGHTS = np.log(list(_ACCOUNTS.values()))
+_ARM_JUMPS = np.array([each.arm_jumps for each in _ACCOUNTS])
 _DELAY_CURVE_ERROR = 0.1
 
 
@@ -38,15 +39,22 @@ class Belief(NamedTuple):
     shared_variances: Floats
     """The doubt that moves all arms together."""
     past_means: Floats
-    """[period, arm]"""
+    """[period, arm] In hindsight."""
+    running_means: Floats
+    """[period, arm] As believed at the period's end."""
+    levels: Floats
+    """[period] As believed at its end, over the level now."""
+    jumps: float
+    """How often an arm is expected to jump, over as much traffic as there has been."""
+    spread: float
+    """How much arms differ, as a share of their mean."""
 
 
 def believe(seen: Observations, data: Counts) -> Belief:
     errors = (_DELAY_CURVE_ERROR * (1 - data.arrived)) ** 2 / np.maximum(data.arrived, 0.01) + 1e-14
-    evidence, priors = (
-        Evidence(data.counts, data.exposure, data.steps, errors, seen.served),
-        learn_priors(seen, data),
-    )
+    steps = np.convolve(data.shares, [0.5, 0.5])
+    evidence = Evidence(data.counts, data.exposure, steps, errors, seen.served)
+    priors = learn_priors(seen, data)
     accounts = [
         (priors.moving if each.level_drift else priors.still, each.in_units_of(data.unit))
         for each in _ACCOUNTS
@@ -54,10 +62,17 @@ def believe(seen: Observations, data: Counts) -> Belief:
     paths = [follow(evidence, *account) for account in accounts]
     scores = _LOG_WEIGHTS + [each.log_evidence for each in paths]
     chances = np.exp(scores - scores.max())
+    chances /= chances.sum()
     likeliest = int(chances.argmax())
+    by_account = np.array([each.means for each in paths])
+    levels = chances[:, None] * by_account[:, :, -1]
     return Belief(
-        *_average(paths, chances / chances.sum(), priors, seen.served),
+        *_average(paths, chances, priors, seen.served),
         past_means=_hindsight(evidence, paths[likeliest], *accounts[likeliest]),
+        running_means=np.einsum("kp,kpa->pa", levels[:, :-1], by_account[:, :-1, :-1]),
+        levels=levels[:, :-1].sum(axis=0) / levels[:, -1].sum(),
+        jumps=float(chances @ _ARM_JUMPS),
+        spread=priors.spread,
     )
 
 

@@ -24,6 +24,8 @@ class Counts(NamedTuple):
     """[period, arm]"""
     dispersion: Floats
     """[arm] What the rewards and exposure of closed windows were divided by."""
+    pending: Floats
+    """[arm] The exposure that is still to come from open windows."""
     origin: float
     """Rates are measured from here, so that they are positive."""
     mean: float
@@ -32,8 +34,8 @@ class Counts(NamedTuple):
     """The size of a large difference between arms, as a share of `mean`."""
     periods: Ints
     """[epoch] The period that it is in."""
-    steps: Floats
-    """[period + 1] The share of all traffic that came between each period and the one before, then now."""
+    shares: Floats
+    """[period] Of all traffic."""
     arrived: Floats
     """[period] The share of its clicks that has arrived."""
 
@@ -58,11 +60,12 @@ def as_counts(seen: Observations) -> Counts:
         counts=(reward - origin * exposure) * (exposure > 0) / dispersion,
         exposure=exposure / dispersion,
         dispersion=variances / heights,
+        pending=(seen.impressions - seen.exposure).sum(axis=0) * heights / variances,
         origin=origin,
         mean=pooled.mean - origin,
         unit=min(pooled.variance**0.5 / (pooled.mean - origin), 1),
         periods=periods,
-        steps=np.convolve(shares, [0.5, 0.5]),
+        shares=shares,
         arrived=arrived,
     )
 

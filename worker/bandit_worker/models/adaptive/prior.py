@@ -10,12 +10,12 @@ from bandit_worker.models.adaptive.counts import Counts
 from bandit_worker.models.adaptive.tracking import Starts
 from bandit_worker.models.observations import Observations
 
-# Before any data, arms are taken to differ by about 30%, give or take a factor of two.
+# Before any data, arms are taken to differ by about 25%, give or take a factor of two.
 _SPREADS = np.geomspace(0.02, 20, 21)
-_LOG_CHANCES = -3 * np.log1p(np.log(_SPREADS / 0.28) ** 2 / 2)
+_LOG_CHANCES = -3 * np.log1p(np.log(_SPREADS / 0.23) ** 2 / 2)
 _WIDEST = 1.5
 _OUTLIERS = 0.05
-_EXTRA_SPREAD_OF_JUMP, _SPREAD_OF_LEVEL_JUMP = 0.2, 0.85
+_EXTRA_SPREAD_OF_JUMP, _SPREAD_OF_LEVEL_JUMP = 0.15, 0.85
 _LEVEL_ROUNDS, _COUNTS_BEHIND_LEVEL = 4, 10
 
 
@@ -25,6 +25,8 @@ class Priors(NamedTuple):
     moving: Starts
     doubts: Floats
     """[arm] The variance of its prior's mean, as a share of the squared mean."""
+    spread: float
+    """The standard deviation of the arms' rates, as a share of their mean."""
 
 
 def learn_priors(seen: Observations, data: Counts) -> Priors:
@@ -50,7 +52,8 @@ def learn_priors(seen: Observations, data: Counts) -> Priors:
         )
 
     doubt = 1 / (totals.sum() + 0.5 / data.unit**2)
-    return Priors(starts_at(mean), starts_at(mean * float(levels[0])), np.where(is_given, 0, doubt))
+    still, moving = starts_at(mean), starts_at(mean * float(levels[0]))
+    return Priors(still, moving, np.where(is_given, 0, doubt), variance**0.5)
 
 
 def _rough_levels(counts: Floats, exposure: Floats, mean: float) -> Floats:

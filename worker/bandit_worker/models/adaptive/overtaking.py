@@ -1,0 +1,43 @@
+"""Whether an arm could have overtaken the leader unnoticed, and the traffic that finding out deserves.
+
+An arm that gets no traffic cannot show that it has improved, however well the model would follow it. So each
+arm has a test for a change of that one kind (Shiryaev, 1963), which takes samples only while it is in doubt
+(Banerjee and Veeravalli, 2012).
+"""
+
+import numpy as np
+from scipy.special import expit
+
+from bandit_worker.columns.kernel import Floats
+from bandit_worker.models.adaptive.belief import Belief
+from bandit_worker.models.adaptive.counts import Counts
+from bandit_worker.models.observations import Observations
+
+_LEAD_IN_SPREADS = 0.8
+_UNSEEN_JUMPS = 1.7
+_COUNTS_AT_STAKE = 135
+# A steep response spends little on arms that the data clear, and follows up a hint at once.
+_STEEPNESS = 3
+
+
+def probes(seen: Observations, data: Counts, belief: Belief) -> Floats:
+    """[arm] The traffic that its test asks for, where all other needs together count as 1."""
+    rivals = seen.served.sum() + 2
+    # Besides the jumps that were seen, some arm may always jump. Among many, few that do so take the lead.
+    overtakes = (belief.jumps + _UNSEEN_JUMPS / rivals) / rivals
+    stake = np.sqrt(max(data.counts.sum(axis=0) @ seen.served, 0) * data.unit**2 / _COUNTS_AT_STAKE)
+    if seen.settings.reward == "bernoulli":
+        stake *= max(1 - data.mean, 0)  # a rate near 1 has little room above it
+    with np.errstate(divide="ignore"):
+        return np.asarray(expit(_STEEPNESS * np.log(overtakes * stake * _suspicion(seen, data, belief))))
+
+
+def _suspicion(seen: Observations, data: Counts, belief: Belief) -> Floats:
+    """[arm] The likelihood ratio of "it has led since then" to the belief, averaged over all past moments."""
+    lead = belief.means[seen.served].max() * (1 + _LEAD_IN_SPREADS * belief.spread)
+    ahead, believed = lead * belief.levels[:, None], belief.running_means
+    log_ratios = data.counts * np.log(ahead / believed) - data.exposure * (ahead - believed)
+    # Pending impressions count as if they had turned out as believed, so that no test is paid for twice.
+    awaited = data.pending * (belief.means * np.log(lead / belief.means) - (lead - belief.means))
+    since = np.cumsum(log_ratios[::-1], axis=0)[::-1] + awaited
+    return np.asarray(data.shares @ np.exp(np.minimum(since, 30)))
