@@ -46,10 +46,8 @@ WORLDS = (
 class Visitors:
     def __init__(self, world: World, seed: int) -> None:
         rng = np.random.default_rng([seed, world.arms])
-        self.standard, self.countries = (
-            rng.normal(size=(world.visitors, world.numbers)),
-            rng.integers(4, size=world.visitors),
-        )
+        self.standard = rng.normal(size=(world.visitors, world.numbers))
+        self.countries = rng.integers(4, size=world.visitors)
         self.raw = (self.standard + 3) * 10.0 ** rng.integers(-1, 4, world.numbers)
         useful = max(round(world.numbers * world.useful), 1)
         slopes = (
@@ -76,11 +74,9 @@ def run_ours(world: World, visitors: Visitors, policy: str, seed: int, **setting
         "features": features,
         "attribution_window": "1m",
     }
-    engine, selector, chosen = (
-        Engine(Config.from_table({"experiments": {"x": experiment | settings}})),
-        Selector(seed=seed),
-        [],
-    )
+    engine = Engine(Config.from_table({"experiments": {"x": experiment | settings}}))
+    selector = Selector(seed=seed)
+    chosen = []
     for number, members in enumerate(visitors.rounds):
         selector.update(engine.policy("x"))
         impressions, time = [], START + number * ROUND_S
@@ -104,11 +100,9 @@ def run_ours(world: World, visitors: Visitors, policy: str, seed: int, **setting
 def run_vw(world: World, visitors: Visitors, settings: str, seed: int) -> float:
     from vowpalwabbit import Workspace
 
-    model, rng, chosen = (
-        Workspace(f"--cb_explore_adf -q UA --quiet {settings}"),
-        np.random.default_rng(seed),
-        [],
-    )
+    model = Workspace(f"--cb_explore_adf -q UA --quiet {settings}")
+    rng = np.random.default_rng(seed)
+    chosen = []
     actions = [f"|A arm{arm}" for arm in range(world.arms)]
     for members in visitors.rounds:
         labelled = []

@@ -73,10 +73,8 @@ class Jobs:
         job = f"Engine, {'lists of dicts' if as_dicts else 'data frames'}"
         engine, cpu_s, clicks = Engine(Config.from_table({"experiments": {EXPERIMENT: {}}})), 0.0, 0
         for log in (some for each in uniform_log(rows) for some in each.iter_slices(_ENGINE_BATCH_ROWS)):
-            batch, began_s = (
-                [each.to_dicts() if as_dicts else each for each in as_events(log)],
-                time.process_time(),
-            )
+            batch = [each.to_dicts() if as_dicts else each for each in as_events(log)]
+            began_s = time.process_time()
             engine.process(*batch)
             cpu_s, clicks = cpu_s + time.process_time() - began_s, clicks + len(batch[1])
         require(job, accepted(engine.events.model_dump()), (rows, clicks))

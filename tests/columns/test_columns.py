@@ -9,6 +9,7 @@ from bandit_worker.columns.hashing import hash_bytes
 from bandit_worker.columns.kernel import as_bytes, table_type
 from bandit_worker.columns.numbering import Numbering
 from bandit_worker.columns.packing import pack, unpack
+from bandit_worker.columns.slices import runs
 
 
 @given(st.binary(max_size=80), st.binary(max_size=9), st.integers(0, 2**32 - 1))
@@ -50,3 +51,9 @@ def test_keys_are_numbered_in_order_of_first_appearance():
             expected.setdefault(k, len(expected)) for k in keys.tolist()
         ]
     assert numbering.keys.tolist() == list(expected)
+
+
+def test_runs_fill_up_to_either_limit_and_an_oversized_item_stands_alone():
+    sizes = np.array([4, 6, 1, 25, 1, 1, 1, 1])
+    found = [sizes[run].tolist() for run in runs(sizes, most_bytes=10, most_items=3)]
+    assert found == [[4, 6], [1], [25], [1, 1, 1], [1]]

@@ -58,10 +58,8 @@ def test_the_python_example_of_the_docs(tmp_path, monkeypatch, capsys):
 def test_progress_and_invalid_rows_go_to_standard_error(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(watching, "_QUIET_S", 0)
     with watching.Watcher() as watcher:
-        folder, watched = (
-            written(tmp_path, 900),
-            {"on_progress": watcher.progress, "on_invalid": watcher.rejections.add},
-        )
+        folder = written(tmp_path, 900)
+        watched = {"on_progress": watcher.progress, "on_invalid": watcher.rejections.add}
         evaluate(folder, ["random"], config=CONFIG, **watched)
     out, err = capsys.readouterr()
     assert not out

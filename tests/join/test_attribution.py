@@ -108,19 +108,15 @@ def test_memory_follows_the_window_and_not_the_run():
 
 @pytest.mark.parametrize("seed", range(2))
 def test_engine_and_replay_match_the_oracle(seed, tmp_path):
-    config, generated = (
-        Config.from_table({"experiments": traffic.EXPERIMENTS}),
-        traffic.generate(seed, 30_000 if seed else 300),
-    )
+    config = Config.from_table({"experiments": traffic.EXPERIMENTS})
+    generated = traffic.generate(seed, 30_000 if seed else 300)
     assert (
         traffic.summary(replay(config, generated.write(tmp_path), lambda _: None).model_dump())
         == generated.expected()
     )
 
-    valid, engine = (
-        traffic.Traffic([each for each in generated.sends if isinstance(each.event, dict)]),
-        Engine(config),
-    )
+    valid = traffic.Traffic([each for each in generated.sends if isinstance(each.event, dict)])
+    engine = Engine(config)
     for sends in valid.slices():
         engine.process(*(traffic.Traffic(sends).events(stream) for stream in ("impressions", "clicks")))
     assert traffic.summary(engine.status().model_dump()) == valid.expected()

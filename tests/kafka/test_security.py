@@ -198,10 +198,8 @@ def grant(site, kind, name, *operations, prefixed=False):
 
 
 def test_missing_acls_are_named_and_the_documented_ones_are_enough_on_topics_made_beforehand(secured, deploy):
-    site, traffic = (
-        deploy(secured.broker.address, kafka={"group": f"group-{time.time_ns()}"}).create_inputs(),
-        generate(0, 500),
-    )
+    site = deploy(secured.broker.address, kafka={"group": f"group-{time.time_ns()}"}).create_inputs()
+    traffic = generate(0, 500)
     kafka, file = site.kafka, secured.file_for(site, "SASL", **sasl("PLAIN", "limited"))
     site.play(traffic)
     refused = site.start(file)

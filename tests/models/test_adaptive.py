@@ -148,10 +148,8 @@ def test_unserved_junk_changes_nothing(kind):
 
 def test_the_order_of_the_arms_does_not_matter():
     rng = np.random.default_rng(1)
-    seen, order = (
-        clicked(rng.uniform(0.03, 0.04, (20, 12)), rng.integers(0, 900, (20, 12))),
-        rng.permutation(12),
-    )
+    seen = clicked(rng.uniform(0.03, 0.04, (20, 12)), rng.integers(0, 900, (20, 12)))
+    order = rng.permutation(12)
     shuffled = history(seen.impressions[:, order], seen.reward[:, order])
     assert outcome(shuffled) == pytest.approx(outcome(seen)[:, order], rel=1e-8, abs=1e-12)
 

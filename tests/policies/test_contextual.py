@@ -68,10 +68,8 @@ def test_ridge_matches_the_synthetic_reference(shared):
 
 def test_ridge_matches_the_reference_on_a_real_log(shared):
     reference = json.loads((shared / "reference" / "linucb_obd.json").read_text())
-    rows, features = (
-        list(csv.DictReader((shared / "data/obd/random/all/all.csv").read_text().splitlines())),
-        {},
-    )
+    rows = list(csv.DictReader((shared / "data/obd/random/all/all.csv").read_text().splitlines()))
+    features = {}
     for column in reference["columns"]:
         features.setdefault(column["feature"], []).append(column["value"])
     engine = engine_with(arms=list(range(80)), features=features, batch_size=500, **TEXTBOOK)
@@ -96,10 +94,8 @@ def test_logistic_estimates_approach_scikit_learn(intercept, batches):
     x = rng.normal(size=(150_000, 3))
     clicked = rng.random(len(x)) < 1 / (1 + np.exp(-intercept - x @ [1, -0.5, 0]))
     engine = engine_with(policy="logistic-ts", features=number_features(3))
-    policy, batch_fit = (
-        feed(engine, ["a"] * len(x), numbers(x), clicked, batches=batches),
-        LogisticRegression(C=1e4).fit(x, clicked),
-    )
+    policy = feed(engine, ["a"] * len(x), numbers(x), clicked, batches=batches)
+    batch_fit = LogisticRegression(C=1e4).fit(x, clicked)
     for point in (np.zeros(3), *np.eye(3)):
         (score,), _ = beliefs(policy, dict(zip(number_features(3), point, strict=True)))
         assert score == pytest.approx(
@@ -186,10 +182,8 @@ def test_a_click_that_is_still_to_come_is_not_a_miss(policy):
 def test_every_spelling_of_a_value_is_learned_and_served_alike():
     features, models = {"n": "number", "kind": [1, True, "x"]}, []
     for spellings in ([(1, 1), (2.0, True), (None, "x")], [(True, 1.0), ("2", "true"), ("n/a", "x")]):
-        engine, contexts = (
-            engine_with(features=features, **TEXTBOOK),
-            [dict(zip(features, each, strict=True)) for each in spellings],
-        )
+        engine = engine_with(features=features, **TEXTBOOK)
+        contexts = [dict(zip(features, each, strict=True)) for each in spellings]
         rows = [shown(n, n, context=each | {"unread": {"nested": []}}) for n, each in enumerate(contexts)]
         assert engine.process(rows, [click(1, 1)]) == []
         pass_time(engine, 7200)
@@ -246,10 +240,8 @@ def test_contextual_regret_is_against_the_best_arm_for_each_context():
 
 
 def test_a_half_life_lets_the_model_follow_a_change():
-    rng, engine = (
-        np.random.default_rng(0),
-        engine_with(policy="lin-ucb", features={"side": [0, 1]}, half_life="2h"),
-    )
+    rng = np.random.default_rng(0)
+    engine = engine_with(policy="lin-ucb", features={"side": [0, 1]}, half_life="2h")
     for day, count in enumerate((30_000, 6000)):
         arms, sides = rng.integers(2, size=(2, count))
         policy = feed(
@@ -279,10 +271,8 @@ def test_the_largest_model_fits_a_default_kafka_message_and_a_larger_one_is_refu
         engine_with(policy="lin-ts", arms=list(range(500)), features=number_features(50))
     with pytest.raises(ConfigError, match="ridge"):
         engine_with(policy="lin-ts", ridge=0)
-    rng, engine = (
-        np.random.default_rng(0),
-        engine_with(policy="lin-ts", arms=list(range(145)), features=number_features(50)),
-    )
+    rng = np.random.default_rng(0)
+    engine = engine_with(policy="lin-ts", arms=list(range(145)), features=number_features(50))
     x = rng.normal(size=(20_000, 50)) @ rng.normal(size=(50, 50))
     policy = feed(engine, np.arange(len(x)) % 145, numbers(x), rng.random(len(x)) < 0.3)
     assert len(gzip.compress(policy.model_dump_json().encode(), 2)) < 1_000_000

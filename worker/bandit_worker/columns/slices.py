@@ -48,6 +48,16 @@ class Slices:
         return _as_list(framed.data)
 
 
+def runs(sizes: Ints, most_bytes: int, most_items: int) -> Iterator[slice]:
+    """Cuts items into runs within both limits. An item that is too large has a run to itself."""
+    ends, start = np.cumsum(sizes), 0
+    while start < len(sizes):
+        fitting = int(ends.searchsorted(most_bytes + (ends[start - 1] if start else 0), "right"))
+        end = min(max(fitting, start + 1), start + most_items)
+        yield slice(start, end)
+        start = end
+
+
 def line_spans(text: bytes) -> tuple[Ints, Ints]:
     """Each line's start and size, without the white space around it."""
     data = as_bytes(text)

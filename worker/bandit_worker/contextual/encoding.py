@@ -28,10 +28,8 @@ class Encoder:
         starts = np.cumsum([intercept, *widths], dtype=np.int64)
         self.size = int(starts[-1])
         self._is_number = np.array([each is None for each in self._indexes], np.bool_)
-        self._number_columns, self._category_columns = (
-            starts[:-1][self._is_number],
-            starts[:-1][~self._is_number],
-        )
+        self._number_columns = starts[:-1][self._is_number]
+        self._category_columns = starts[:-1][~self._is_number]
         numbers = [
             (each.center, each.scale, each.limit or math.inf)
             for each in features

@@ -113,10 +113,8 @@ def _config_for(frame: pl.DataFrame, experiment: str | None) -> Config:
 def _replayed(
     config: Config, folder: Path, features: Mapping[str, bool], on_invalid: OnInvalid, on_progress: OnProgress
 ) -> tuple[JoinedRows, EventCounts]:
-    recording, collector = (
-        open_recording(config, folder, on_progress),
-        RowCollector(config, features, in_full=False),
-    )
+    recording = open_recording(config, folder, on_progress)
+    collector = RowCollector(config, features, in_full=False)
     replay = Replay(config, recording, on_invalid, collector, learns=False).run(on_progress)
     events, clicks_until = replay.stages.learner.tally().events, replay.clicks_until
     del replay  # with the join's memory, before the rows need theirs

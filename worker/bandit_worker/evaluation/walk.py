@@ -112,10 +112,8 @@ class Walk:
         if len(matched) == most_matches:
             end = matched[-1] - rows[0] + 1
             rows, which, chance = rows[:end], which[:end], chance[:end]
-        self._weight[rows], self._replay_weight[matched] = (
-            chance / log.propensity[rows],
-            1 / log.propensity[matched],
-        )
+        self._weight[rows] = chance / log.propensity[rows]
+        self._replay_weight[matched] = 1 / log.propensity[matched]
         folded, which_folded = log.distinct(rows, model.folds[rows])
         expected = np.vecdot(chances[which[folded - rows[0]]], model.predict(folded, model.folds[folded]))
         self._direct[rows] = expected[which_folded]

@@ -91,17 +91,13 @@ class Extractor:
         known, is_click, count = self._experiments, self._stream == "clicks", len(records)
         tokens, data = self._layout.flatten(records.values)
         rows = np.empty(count, CLICK_ROW if is_click else IMPRESSION_ROW)
-        (verdicts, arms), contexts = (
-            np.zeros((2, count), np.int64),
-            np.zeros((count, 0 if is_click else known.context_width)),
-        )
+        verdicts, arms = np.zeros((2, count), np.int64)
+        contexts = np.zeros((count, 0 if is_click else known.context_width))
         origins = _Origins(
             source, np.array(records.offsets, np.int64), np.array(records.times, np.int64), now
         )
-        shared, features = (
-            (data, tokens, self._leaves, self._scratch, origins, rows, verdicts),
-            known.features,
-        )
+        shared = (data, tokens, self._leaves, self._scratch, origins, rows, verdicts)
+        features = known.features
         if is_click:
             _extract_clicks(*shared)
         else:

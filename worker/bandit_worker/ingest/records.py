@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from bandit_worker.columns.kernel import Floats, Ints, Table, concatenate, stack
-from bandit_worker.columns.slices import Slices
+from bandit_worker.columns.slices import Slices, runs
 from bandit_worker.formats.shuffle import CLICK_ROW, IMPRESSION_ROW, INVALID_ROW, HeldLetter
 from bandit_worker.units import NEVER
 
@@ -39,12 +39,7 @@ class Records:
         return None if self.keys is None or self.keys.sizes[index] < 0 else self.keys[index]
 
     def chunks(self, most_records: int = CHUNK_RECORDS) -> Iterator["Records"]:
-        ends, start = np.cumsum(self.values.sizes), 0
-        while start < len(self):
-            full = int(ends.searchsorted(CHUNK_BYTES + (ends[start - 1] if start else 0)))
-            end = min(max(full, start + 1), start + most_records)
-            yield self.take(slice(start, end))
-            start = end
+        return map(self.take, runs(self.values.sizes, CHUNK_BYTES, most_records))
 
     def take(self, which: Ints | slice) -> "Records":
         values, keys = self.values.take(which), self.keys.take(which) if self.keys else None

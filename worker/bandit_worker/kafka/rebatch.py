@@ -7,6 +7,7 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Bytes, Table, inlined, kernel
 from bandit_worker.columns.memory import copy_bytes
+from bandit_worker.columns.slices import runs
 from bandit_worker.kafka.private.producing import fill_batch
 from bandit_worker.kafka.writer import BATCH_BYTES, empty_batch
 
@@ -17,15 +18,12 @@ _MOST_FRAMING_BYTES = 32
 
 def rebatch(data: Bytes, records: Table) -> Iterator[Any]:
     """Batches for `KafkaWriter.send_batch`, in order."""
-    ends, start = np.cumsum(records["key_size"] + records["value_size"] + _MOST_FRAMING_BYTES), 0
-    while start < len(records):
-        before = ends[start - 1] if start else 0
-        end = max(int(ends.searchsorted(before + BATCH_BYTES, "right")), start + 1)
-        body, some = np.empty(ends[end - 1] - before, np.uint8), records[start:end]
+    sizes = records["key_size"] + records["value_size"] + _MOST_FRAMING_BYTES
+    for run in runs(sizes, BATCH_BYTES, len(records)):
+        body, some = np.empty(sizes[run].sum(), np.uint8), records[run]
         size, times_ms = _frame(data, some, body), some["time_ms"]
         fill_batch(batch := empty_batch(), body[:size].data, len(some), int(times_ms[0]), int(times_ms.max()))
         yield batch
-        start = end
 
 
 @inlined

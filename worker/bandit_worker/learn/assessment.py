@@ -41,12 +41,8 @@ class Assessment:
     def __init__(
         self, experiment: Experiment, settings: ExperimentConfig, now: int, click_clock: int
     ) -> None:
-        self._experiment, self._settings, self._now, self._click_clock = (
-            experiment,
-            settings,
-            now,
-            click_clock,
-        )
+        self._experiment, self._settings = experiment, settings
+        self._now, self._click_clock = now, click_clock
         history, window = experiment.state.history, micros(settings.attribution_window)
         self._first, self._last = extents(history.epochs)
         self._arrived = arrived_shares(history.delays, self._first, self._last, click_clock, window)

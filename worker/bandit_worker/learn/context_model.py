@@ -215,11 +215,9 @@ class ContextLearner:
 
     def _merge_cohorts(self) -> None:
         """Closed ones first, and then the neighbours that span the least time for their age."""
-        cohorts, clock, window = (
-            self.state.cohorts,
-            self._conditions.click_clock,
-            micros(self._settings.attribution_window),
-        )
+        cohorts = self.state.cohorts
+        clock = self._conditions.click_clock
+        window = micros(self._settings.attribution_window)
         cohorts.sort(key=lambda cohort: cohort.last)
         while len(cohorts) > 1:
             costs = [

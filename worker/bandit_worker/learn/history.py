@@ -48,11 +48,9 @@ def with_cells(
     spans = np.empty(len(old) + len(impressions) + len(clicks), np.int64)
     _list_spans(old, impressions, clicks, spans)
     epochs, homes = _regroup(spans, now)
-    old_homes, shown_in, clicked_in = (
-        homes[: len(old)],
-        homes[len(old) : len(homes) - len(clicks)],
-        homes[len(old) + len(impressions) :],
-    )
+    old_homes = homes[: len(old)]
+    shown_in = homes[len(old) : len(homes) - len(clicks)]
+    clicked_in = homes[len(old) + len(impressions) :]
 
     def moved(array: Floats) -> Floats:
         target = np.zeros((len(epochs), *array.shape[1:]))

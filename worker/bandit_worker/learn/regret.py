@@ -41,10 +41,8 @@ def _add_losses(
         for position in range(len(visibility)):
             filled = of_all = covered = of_best = 0.0
             for arm in ranking[row]:
-                start, end = (
-                    max(arms[arm]["first_seen"], first[epoch]),
-                    min(arms[arm]["served_until"], last[epoch]),
-                )
+                start = max(arms[arm]["first_seen"], first[epoch])
+                end = min(arms[arm]["served_until"], last[epoch])
                 if start <= end:
                     live = (end - start + 1) / (last[epoch] - first[epoch] + 1)
                     filled += live

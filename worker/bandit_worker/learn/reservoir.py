@@ -31,10 +31,8 @@ class Reservoir:
         # Multiples of the golden ratio fall evenly, whatever cycle the rows come in.
         tickets = (state.impressions + np.arange(len(shown))) * _GOLDEN % 1
         state.impressions += len(shown)
-        old, wins = (
-            state.reservoir.where(state.reservoir.rows["reward"] < self._share_kept),
-            tickets < self._share_kept,
-        )
+        old = state.reservoir.where(state.reservoir.rows["reward"] < self._share_kept)
+        wins = tickets < self._share_kept
         new = samples.take(shown[wins])
         new.rows["reward"] = tickets[wins]
         state.reservoir = Samples.merge([old, new])

@@ -85,10 +85,8 @@ def _unwrap(records: Records) -> Records:
         stamps = list(map(attrgetter("ts"), envelopes))
     except (TypeError, ValueError, msgspec.DecodeError, RecursionError):
         found = list(map(_envelope_or_none, records.values))
-        values, stamps = (
-            list(map(_payload, records.values, found)),
-            [each and each.ts for each in found],
-        )
+        values = list(map(_payload, records.values, found))
+        stamps = [each and each.ts for each in found]
     return replace(records, values=Slices.of(values), times=_record_times(stamps))
 
 

@@ -86,10 +86,8 @@ class Pile:
     def take(self, numbers: Ints) -> tuple[Rows, Rows]:
         """The impressions and the clicks. The invalid rows go with the first that are taken."""
         is_click = numbers >= self.impressions
-        shown, clicks = (
-            self._shown.rows.take(numbers[~is_click]),
-            self._clicks.rows.take(numbers[is_click] - self.impressions),
-        )
+        shown = self._shown.rows.take(numbers[~is_click])
+        clicks = self._clicks.rows.take(numbers[is_click] - self.impressions)
         invalid, self._invalid = concatenate(self._invalid, INVALID_ROW), []
         keys = self._names if len(self._names) < _FEW_ARMS else np.unique(shown["arm"]).tolist()
         names = {key: self._names[key] for key in keys}

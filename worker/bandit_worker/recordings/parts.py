@@ -75,10 +75,8 @@ def read_parts(folder: Path, topic: str, partition: int, start: int, end: int) -
             keys, values = _bytes(frame, "key"), _bytes(frame, "value")
         except pl.exceptions.PolarsError as error:
             raise BanditError(f"{path} is damaged ({str(error).splitlines()[0]}). Record again.") from None
-        offsets, times = (
-            frame["offset"].to_numpy(),
-            frame["timestamp"].to_physical().fill_null(NEVER).to_numpy(),
-        )
+        offsets = frame["offset"].to_numpy()
+        times = frame["timestamp"].to_physical().fill_null(NEVER).to_numpy()
         yield from Records(topic, partition, values, offsets, times, keys).chunks()
     if start < end:
         raise BanditError(

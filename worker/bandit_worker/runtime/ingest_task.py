@@ -146,10 +146,8 @@ class IngestTask:
         if not outbox or not (is_urgent or now >= self._last_round_s + least_interval_s):
             return
         self._last_round_s, self._was_behind = now, is_behind
-        topic, messages = (
-            self._config.kafka.shuffle_topic,
-            outbox.take_round(self._partition_counts, self._config),
-        )
+        topic = self._config.kafka.shuffle_topic
+        messages = outbox.take_round(self._partition_counts, self._config)
         self._log.writer.send_together(
             {Partition(topic, shard): [SHUFFLE.encode(message)] for shard, message in enumerate(messages)}
         )

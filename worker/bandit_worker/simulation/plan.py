@@ -79,17 +79,13 @@ def plan_own_world(settings: ExperimentConfig, publish_interval_s: float, flags:
         table[key] = {arm: each for arm, each in table[key].items() if arm not in settings.disabled}
     settings = Config.from_table({"experiments": {EXPERIMENT: table}}, "--rates").experiments[EXPERIMENT]
 
-    traffic, duration, window = (
-        flags.traffic or "1000/h",
-        flags.duration or "14d",
-        settings.attribution_window,
-    )
+    traffic = flags.traffic or "1000/h"
+    duration = flags.duration or "14d"
+    window = settings.attribution_window
     delay = flags.delay or format_duration(window / 10)
-    per_second, duration_s, delay_s = (
-        _per_second(traffic),
-        _seconds("duration", duration),
-        _seconds("delay", delay),
-    )
+    per_second = _per_second(traffic)
+    duration_s = _seconds("duration", duration)
+    delay_s = _seconds("delay", delay)
     if duration_s > _MOST_DAYS * 86400:
         raise BanditError(f"--duration can be at most {_MOST_DAYS}d.")
     if not 1 <= per_second * duration_s <= _MOST_VISITORS:
