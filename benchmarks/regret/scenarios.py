@@ -296,22 +296,66 @@ def challengers(rng: Generator) -> World:
     return world
 
 
+def comeback(rng: Generator) -> World:
+    """The second worst of six arms near 5% climbs to 20% above the best by two thirds of the way."""
+    world = _world(rng, 0.05, 0.25, 6, 6e5, 72)
+    rates = world.means[0].copy()
+    arm = rates.argsort()[1]
+    world.means[:, arm] = np.interp(progress(world)[:, 0], [0, 2 / 3], [rates[arm], 1.2 * rates.max()])
+    return world
+
+
+def newsletter(rng: Generator) -> World:
+    """Four subjects near 22% and 40,000 readers in eight hours, who take about a quarter of an hour."""
+    return replace(_world(rng, 0.22, 0.15, 4, 4e4, 8), median_delay_s=900)
+
+
+def banners(rng: Generator) -> World:
+    """Twenty-five arms near 0.7% for three days, under daily cycles of rates and traffic."""
+    world = _world(rng, 0.007, 0.35, 25, 1e6, 72)
+    visitors = (world.visitors * _cycle(rng, world, 0.6)[:, 0]).astype(int)
+    return replace(world, means=world.means * _cycle(rng, world, 0.3), visitors=visitors)
+
+
+def holiday(rng: Generator) -> World:
+    """For the last third of ten days, nine arms near 3% earn 80% more, and each gains or loses a little."""
+    world = _world(rng, 0.03, 0.25, 9, 6e5, 240)
+    factors = 1.8 * rng.lognormal(0, 0.15, 9)
+    return replace(world, means=world.means * np.where(progress(world) > 2 / 3, factors, 1))
+
+
+def wear_out(rng: Generator) -> World:
+    """Each of five arms near 9% fades towards 60% of its rate, at a pace of its own."""
+    world = _world(rng, 0.09, 0.2, 5, 3e5, 96)
+    return replace(world, means=world.means * (0.6 + 0.4 * np.exp(-rng.uniform(0, 5, 5) * progress(world))))
+
+
+def rotation(rng: Generator) -> World:
+    """Fourteen arms near 4%, of which the oldest is replaced every four hours for two days."""
+    world = _world(rng, 0.04, 0.3, 14, 5e5, 48)
+    for oldest, step in enumerate(range(20, STEPS, 20)):
+        world = with_newcomer(world, step, 0.04 * rng.lognormal(0, 0.3), oldest)
+    return world
+
+
+def sign_ups(rng: Generator) -> World:
+    """Seven arms near 1.8% that never change, and 150,000 visitors in a fortnight."""
+    return _world(rng, 0.018, 0.3, 7, 1.5e5, 336)
+
+
+def price_war(rng: Generator) -> World:
+    """The two best of twelve arms near 6% lose a third at once, and then all rates slide by a fifth."""
+    world = _world(rng, 0.06, 0.2, 12, 5e5, 36)
+    after = _during(rng, world, 1)
+    world.means[np.ix_(after[:, 0], world.means[0].argsort()[-2:])] *= 2 / 3
+    return replace(world, means=world.means * (1 - after.cumsum()[:, None] / after.sum() / 5))
+
+
 TUNING = by_name(
     *(sale, close_pair, trickle, needle, wander, week, far_apart, slump, very_rare, crowd, late_winner),
     *(broken_page, crossing, news, riser, duel, flood, small_shop, outage, reshuffle, short_burst),
-    *(
-        slow_orders,
-        flash_sales,
-        dethroned,
-        seasons,
-        coin_flips,
-        catalogue,
-        novelty,
-        sleeper,
-        long_climb,
-        trio,
-    ),
+    *(slow_orders, flash_sales, dethroned, seasons, coin_flips, catalogue, novelty, sleeper, long_climb),
+    *(trio, word_of_mouth, repaired, trends, headlines, weekends, near_ties, gallery, sold_out, launch),
+    challengers,
 )
-HELD_BACK = by_name(
-    *(word_of_mouth, repaired, trends, headlines, weekends, near_ties, gallery, sold_out, launch, challengers)
-)
+HELD_BACK = by_name(comeback, newsletter, banners, holiday, wear_out, rotation, sign_ups, price_war)

@@ -11,7 +11,7 @@ from bandit_worker.policies.contest import Contest
 __all__ = ["fit", "shares"]
 
 _OPTIMISM, _OPTIMISM_IN_CROWD, _USUAL_ARMS = 0.2, 0.12, 10
-_NARROWING = 0.36
+_NARROWING = 0.42
 _MOST_ROUNDS = 200
 
 

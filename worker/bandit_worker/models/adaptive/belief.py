@@ -15,14 +15,14 @@ from bandit_worker.models.observations import Observations
 _ACCOUNTS = {
     Dynamics(): 1.0,
     Dynamics(level_drift=0.005, level_jumps=0.5): 0.13,
-    Dynamics(level_drift=0.05, level_jumps=0.5): 0.05,
+    Dynamics(level_drift=0.05, level_jumps=0.5): 0.1,
     Dynamics(level_drift=0.3, level_jumps=1.0): 0.25,
     Dynamics(level_drift=2.0, level_jumps=3.0): 0.12,
     Dynamics(arm_jumps=0.15): 0.05,
     Dynamics(arm_jumps=0.7): 0.015,
     Dynamics(arm_drift=0.045): 0.07,
     Dynamics(level_drift=0.02, level_jumps=0.1, arm_drift=0.02): 0.06,
-    Dynamics(level_drift=0.1, level_jumps=0.3, arm_drift=0.2): 0.02,
+    Dynamics(level_drift=0.2, level_jumps=0.5, arm_drift=0.1, arm_jumps=0.1): 0.07,
     # A level this restless hides any change in the leader, so only showing the others can reveal one.
     Dynamics(level_drift=2.0, level_jumps=3.0, arm_drift=0.2, arm_jumps=1.0): 0.01,
 }
@@ -47,7 +47,7 @@ class Belief(NamedTuple):
     jumps: float
     """How often an arm is expected to jump, over as much traffic as there has been."""
     spread: float
-    """How much arms differ, as a share of their mean."""
+    """Of the rates that arms jump to, as a share of their mean."""
 
 
 def believe(seen: Observations, data: Counts) -> Belief:
@@ -72,7 +72,7 @@ def believe(seen: Observations, data: Counts) -> Belief:
         running_means=np.einsum("kp,kpa->pa", levels[:, :-1], by_account[:, :-1, :-1]),
         levels=levels[:, :-1].sum(axis=0) / levels[:, -1].sum(),
         jumps=float(chances @ _ARM_JUMPS),
-        spread=priors.spread,
+        spread=priors.still.jump_shape**-0.5,
     )
 
 

@@ -13,23 +13,27 @@ from bandit_worker.models.adaptive.belief import Belief
 from bandit_worker.models.adaptive.counts import Counts
 from bandit_worker.models.observations import Observations
 
-_LEAD_IN_SPREADS = 0.8
-_UNSEEN_JUMPS = 1.7
-_COUNTS_AT_STAKE = 135
+_LEAD_IN_SPREADS = 0.65
+_VIGILANCE, _ARMS_WATCHED = 1.6, 6.5
+_VIGILANCE_PER_JUMP = 27
+_COUNTS_AT_HALF_STAKE = 25_000
 # A steep response spends little on arms that the data clear, and follows up a hint at once.
 _STEEPNESS = 3
 
 
 def probes(seen: Observations, data: Counts, belief: Belief) -> Floats:
     """[arm] The traffic that its test asks for, where all other needs together count as 1."""
-    rivals = seen.served.sum() + 2
-    # Besides the jumps that were seen, some arm may always jump. Among many, few that do so take the lead.
-    overtakes = (belief.jumps + _UNSEEN_JUMPS / rivals) / rivals
-    stake = np.sqrt(max(data.counts.sum(axis=0) @ seen.served, 0) * data.unit**2 / _COUNTS_AT_STAKE)
+    arms = seen.served.sum()
+    # Among many arms, watching each costs more than it saves, unless some have been seen to jump.
+    vigilance = _VIGILANCE / (1 + (arms / _ARMS_WATCHED) ** 4)
+    vigilance += _VIGILANCE_PER_JUMP * belief.jumps / (arms + 2)
+    # A test costs the same in any experiment, but a small one has less to gain from it.
+    size = max(data.counts.sum(axis=0) @ seen.served, 0) * data.unit**2
+    stake = size / (size + _COUNTS_AT_HALF_STAKE)
     if seen.settings.reward == "bernoulli":
         stake *= max(1 - data.mean, 0)  # a rate near 1 has little room above it
     with np.errstate(divide="ignore"):
-        return np.asarray(expit(_STEEPNESS * np.log(overtakes * stake * _suspicion(seen, data, belief))))
+        return np.asarray(expit(_STEEPNESS * np.log(vigilance * stake * _suspicion(seen, data, belief))))
 
 
 def _suspicion(seen: Observations, data: Counts, belief: Belief) -> Floats:

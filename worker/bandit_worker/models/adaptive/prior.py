@@ -25,8 +25,6 @@ class Priors(NamedTuple):
     moving: Starts
     doubts: Floats
     """[arm] The variance of its prior's mean, as a share of the squared mean."""
-    spread: float
-    """The standard deviation of the arms' rates, as a share of their mean."""
 
 
 def learn_priors(seen: Observations, data: Counts) -> Priors:
@@ -52,8 +50,7 @@ def learn_priors(seen: Observations, data: Counts) -> Priors:
         )
 
     doubt = 1 / (totals.sum() + 0.5 / data.unit**2)
-    still, moving = starts_at(mean), starts_at(mean * float(levels[0]))
-    return Priors(still, moving, np.where(is_given, 0, doubt), variance**0.5)
+    return Priors(starts_at(mean), starts_at(mean * float(levels[0])), np.where(is_given, 0, doubt))
 
 
 def _rough_levels(counts: Floats, exposure: Floats, mean: float) -> Floats:
