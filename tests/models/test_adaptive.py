@@ -11,6 +11,9 @@ from bandit_worker.models.adaptive.tracking import Dynamics, Evidence, Starts, f
 from bandit_worker.models.observations import Observations
 from bandit_worker.policies import adaptive
 from bandit_worker.policies.contest import Contest
+from bandit_worker.simulation.loop import play
+from bandit_worker.simulation.scenarios import constant
+from bandit_worker.simulation.workers import InBulk
 from tests.support.events import batch, by_arm, engine_with, pass_time
 
 KINDS = ("bernoulli", "poisson", "gaussian")
@@ -120,6 +123,52 @@ def test_pending_impressions_move_traffic_to_the_other_arm():
     weights, means, *_ = outcome(replace(seen, impressions=np.array([[9000.0, 1000.0]])))
     assert weights[1] > 0.6
     assert means[0] == pytest.approx(means[1])
+
+
+def starved(recent_shown=0, recent_rate=0.03):
+    """A loser that was shown at first, and maybe again lately. Rewards are as expected, without noise."""
+    shown, rates = np.tile([10_000.0, 0, 0, 0], (40, 1)), np.tile([0.05, 0.03, 0.03, 0.03], (40, 1))
+    shown[0], shown[-1, 1], rates[-1, 1] = 2500, recent_shown, recent_rate
+    return history(shown, shown * rates)
+
+
+def test_a_loser_that_was_long_unseen_is_probed_until_it_is_cleared():
+    assert outcome(starved())[0, 1] > 0.05
+    assert outcome(starved(recent_shown=600))[0, 1] < 0.001
+
+
+def test_a_hint_that_a_loser_has_risen_earns_it_traffic_before_its_mean_shows_it():
+    weights, means, *_ = outcome(starved(recent_shown=100, recent_rate=0.07))
+    assert weights[1] > 3 * weights[2] > 0.1
+    assert means[1] < 0.04
+
+
+def test_a_probe_whose_clicks_are_pending_is_not_repeated():
+    seen = starved()
+    waiting = replace(seen, impressions=starved(recent_shown=600).impressions)
+    assert outcome(waiting)[0, 1] < 0.001
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_probes_do_not_depend_on_the_unit_of_the_reward(scale):
+    seen = starved(recent_shown=100, recent_rate=0.07)
+    weights = [
+        outcome(history(seen.impressions, seen.reward * size, "gaussian", seen.reward * size**2))[0]
+        for size in (1, scale)
+    ]
+    assert weights[0][1] > 0.05
+    assert weights[1] == pytest.approx(weights[0], rel=1e-6)
+
+
+def test_in_a_closed_loop_a_loser_that_leaps_ahead_soon_gets_the_traffic():
+    steps_taken = []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        world = constant(rng, np.array([0.08, 0.05, 0.06, 0.06]), 4000, steps=70, step_s=1800)
+        world.means[30:, 1] = 0.1
+        shown = np.array([each for each, _ in play(world, ExperimentConfig(), rng, InBulk)])
+        steps_taken.append((shown[30:, 1] < 2000).sum())
+    assert np.mean(steps_taken) < 10
 
 
 @pytest.mark.parametrize("kind", KINDS)
