@@ -11,6 +11,7 @@ from kafka.admin import ConfigResource
 
 from bandit_worker import Policy
 from bandit_worker.kafka.member import KafkaMember
+from bandit_worker.kafka.reader import BatchReader
 from bandit_worker.kafka.store import KafkaStore
 from bandit_worker.kafka.topics import create_topics, plans_for
 from bandit_worker.messages.dead_letter import DeadLetter
@@ -202,6 +203,21 @@ def test_the_first_assignment_is_never_empty_for_want_of_metadata(deploy):
         create_topics(store, plans_for(store))
     with KafkaMember(site.kafka) as member:
         assert Partition(site.kafka.impressions_topic, 1) in member.rejoin()
+
+
+def test_records_behind_an_open_transaction_are_awaited_but_are_no_backlog(deploy):
+    site = deploy(experiments={"x": {}}).create_inputs(1, 1)
+    producer = site.producer(**{"transactional.id": site.kafka.group})
+    producer.init_transactions(60)
+    site.produce([Send(START, "impressions", b"{}", 0)])
+    producer.begin_transaction()
+    producer.produce(site.kafka.impressions_topic, b"{}")
+    producer.flush(30)
+    with BatchReader(site.kafka) as reader:
+        reader.assign({Partition(site.kafka.impressions_topic, 0): 0})
+        (fetch,) = eventually(lambda: reader.poll(1) or False)
+    producer.abort_transaction(30)
+    assert (fetch.end, fetch.behind, fetch.is_at_end, fetch.has_more) == (1, 1, False, False)
 
 
 def test_a_changed_config_takes_effect_and_a_bad_one_does_not(deploy):

@@ -58,6 +58,7 @@ class BatchReader:
             **options,
         )
         consuming.return_raw_fetches(self._consumer, _wrap)
+        self._stable_ends = consuming.watch_stable_ends(self._consumer)
         self._is_behind = False
 
     def __enter__(self) -> Self:
@@ -86,19 +87,19 @@ class BatchReader:
         consuming.set_fetch_wait(self._consumer, wait_ms)
         with explained("fetch records"):
             polled = self._consumer.poll(timeout_ms=1000 * timeout_s)
-            fetches = [
-                Fetch(Partition(*at), _chunks(Partition(*at), raw), raw.end, behind <= 0, max(behind, 0))
-                for at, raws in polled.items()
-                for raw in raws
-                for behind in [self._consumer.highwater(at) - raw.end]
-            ]
+            fetches = [self._fetch_of(at, raw) for at, raws in polled.items() for raw in raws]
             if fetches or timeout_s:
-                self._is_behind = not all(each.is_at_end for each in fetches)
+                self._is_behind = any(each.has_more for each in fetches)
             # Only in a backlog: a fetch that leaves now would miss what the caller is about to write.
             if fetches and self._is_behind:
                 consuming.set_fetch_wait(self._consumer, _BACKLOG_WAIT_MS)
                 consuming.prefetch(self._consumer)
         return fetches
+
+    def _fetch_of(self, at: TopicPartition, raw: _RawFetch) -> Fetch:
+        partition, behind = Partition(*at), max(self._consumer.highwater(at) - raw.end, 0)
+        is_held_up = behind > 0 and raw.end >= self._stable_ends[at]
+        return Fetch(partition, _chunks(partition, raw), raw.end, not behind, behind, is_held_up)
 
 
 def _chunks(partition: Partition, raw: _RawFetch) -> Iterator[Records]:

@@ -40,6 +40,13 @@ class Fetch(NamedTuple):
     is_at_end: bool
     behind: int = 0
     """How many offsets the partition had after `end`."""
+    is_held_up: bool = False
+    """Whether an open transaction keeps those from being read."""
+
+    @property
+    def has_more(self) -> bool:
+        """Whether reading on at once would bring more."""
+        return not (self.is_at_end or self.is_held_up)
 
 
 class Store(Protocol):

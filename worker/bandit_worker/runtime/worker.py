@@ -74,7 +74,7 @@ class Worker:
         self._log.writer.flush()
         ingest.commit()
         # 3. Send the next round, and run the other two stages on what has come back.
-        is_behind = ingest.is_busy or not all(each.is_at_end for each in fetches)
+        is_behind = ingest.is_busy or any(each.has_more for each in fetches)
         ingest.send_round(least_interval_s=1 if is_behind else min(interval_s / 4, 1))
         self._join_and_learn(fetches)
         self._check_memory()

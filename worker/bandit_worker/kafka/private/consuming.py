@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from kafka import KafkaConsumer
+from kafka import KafkaConsumer, TopicPartition
 from kafka.consumer.fetcher import Fetcher
 
 
@@ -36,6 +36,18 @@ def return_raw_fetches(
             self.drain()
 
     consumer._fetcher.PartitionRecords = RawPartitionRecords
+
+
+def watch_stable_ends(consumer: KafkaConsumer) -> dict[TopicPartition, int]:
+    """Kept up to date with where each partition's first open transaction began, as of its last fetch."""
+    ends, parse = {}, consumer._fetcher._parse_fetched_data
+
+    def note_and_parse(fetched: Any) -> Any:
+        ends[fetched.topic_partition] = fetched.partition_data.last_stable_offset
+        return parse(fetched)
+
+    consumer._fetcher._parse_fetched_data = note_and_parse
+    return ends
 
 
 def prefetch(consumer: KafkaConsumer) -> None:
