@@ -1,8 +1,7 @@
 """Whether an arm could have overtaken the leader unnoticed, and the traffic that finding out deserves.
 
 An arm that gets no traffic cannot show that it has improved, however well the model would follow it. So each
-arm has a test for a change of that one kind (Shiryaev, 1963), which takes samples only while it is in doubt
-(Banerjee and Veeravalli, 2012).
+arm has a Shiryaev-Roberts test for a change of that one kind, which takes samples only while it is in doubt.
 """
 
 import numpy as np
