@@ -29,6 +29,21 @@ def _cycle(rng: Generator, world: World, swing: float) -> np.ndarray:
     return 1 + swing * np.sin(2 * np.pi * (world.times_s[:-1, None] / 86400 + rng.random()))
 
 
+def _with_climber(world: World, rank: int, span: tuple[float, float], lead: float) -> World:
+    """Over that part of the run, the arm of that rank from the bottom climbs to `lead` times the best."""
+    rates = world.means[0].copy()
+    arm = rates.argsort()[rank]
+    world.means[:, arm] = np.interp(progress(world)[:, 0], span, [rates[arm], lead * rates.max()])
+    return world
+
+
+def _with_turnover(rng: Generator, world: World, rate: float, spread: float) -> World:
+    """A newcomer replaces the oldest arm every 20 steps."""
+    for oldest, step in enumerate(range(20, STEPS, 20)):
+        world = with_newcomer(world, step, rate * rng.lognormal(0, spread), oldest)
+    return world
+
+
 def sale(rng: Generator) -> World:
     """All rates are 2.5 times as high for a fifth of the day."""
     world = _world(rng, 0.02, 0.3, 8, 1e6, 24)
@@ -107,9 +122,7 @@ def crossing(rng: Generator) -> World:
 
 def news(rng: Generator) -> World:
     """Every two hours the oldest of six stories is replaced, and each loses half its appeal in six hours."""
-    world = _world(rng, 0.05, 0.4, 6, 8e5, 24)
-    for oldest, step in enumerate(range(20, STEPS, 20)):
-        world = with_newcomer(world, step, 0.05 * rng.lognormal(0, 0.4), oldest)
+    world = _with_turnover(rng, _world(rng, 0.05, 0.4, 6, 8e5, 24), 0.05, 0.4)
     ages = np.cumsum(~np.isnan(world.means), axis=0)
     return replace(world, means=world.means * 0.5 ** (ages / 60))
 
@@ -214,12 +227,7 @@ def sleeper(rng: Generator) -> World:
 
 def long_climb(rng: Generator) -> World:
     """After a quiet first day, the median of nine arms near 2% climbs for two days, to 40% above the best."""
-    world = _world(rng, 0.02, 0.25, 9, 2.5e6, 72)
-    rates = world.means[0].copy()
-    climber = rates.argsort()[4]
-    path = [rates[climber], 1.4 * rates.max()]
-    world.means[:, climber] = np.interp(progress(world)[:, 0], [1 / 3, 1], path)
-    return world
+    return _with_climber(_world(rng, 0.02, 0.25, 9, 2.5e6, 72), 4, (1 / 3, 1), 1.4)
 
 
 def trio(rng: Generator) -> World:
@@ -298,11 +306,7 @@ def challengers(rng: Generator) -> World:
 
 def comeback(rng: Generator) -> World:
     """The second worst of six arms near 5% climbs to 20% above the best by two thirds of the way."""
-    world = _world(rng, 0.05, 0.25, 6, 6e5, 72)
-    rates = world.means[0].copy()
-    arm = rates.argsort()[1]
-    world.means[:, arm] = np.interp(progress(world)[:, 0], [0, 2 / 3], [rates[arm], 1.2 * rates.max()])
-    return world
+    return _with_climber(_world(rng, 0.05, 0.25, 6, 6e5, 72), 1, (0, 2 / 3), 1.2)
 
 
 def newsletter(rng: Generator) -> World:
@@ -332,10 +336,7 @@ def wear_out(rng: Generator) -> World:
 
 def rotation(rng: Generator) -> World:
     """Fourteen arms near 4%, of which the oldest is replaced every four hours for two days."""
-    world = _world(rng, 0.04, 0.3, 14, 5e5, 48)
-    for oldest, step in enumerate(range(20, STEPS, 20)):
-        world = with_newcomer(world, step, 0.04 * rng.lognormal(0, 0.3), oldest)
-    return world
+    return _with_turnover(rng, _world(rng, 0.04, 0.3, 14, 5e5, 48), 0.04, 0.3)
 
 
 def sign_ups(rng: Generator) -> World:

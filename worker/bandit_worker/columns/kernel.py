@@ -66,6 +66,5 @@ def as_bytes(data: bytes | memoryview) -> Bytes:
 
 
 def take_rows(table: Table, which: Ints | slice) -> Table:
-    return (
-        table[which] if isinstance(which, slice) else table.take(which, axis=0)
-    )  # indexing copies field by field
+    """As indexing, which copies field by field."""
+    return table[which] if isinstance(which, slice) else table.take(which, axis=0)

@@ -25,7 +25,8 @@ def shares(contest: Contest) -> Floats:
     chances = np.ones(len(centres))
     if len(centres) > 1:
         _chances_above_bar(centres - centres.max(), _NARROWING * deviations, chances)
-    return np.asarray((chances + probes) / (chances + probes).sum())
+    chances += probes
+    return np.asarray(chances / chances.sum())
 
 
 @kernel

@@ -26,7 +26,7 @@ def fit(seen: Observations) -> Fit:
 
 def _prospects(seen: Observations, data: Counts, belief: Belief) -> Prospects:
     noise = data.dispersion * belief.means
-    worth = noise / belief.own_variances + data.pending * data.dispersion
+    worth = noise / belief.own_variances + data.pending
     first_look = _COUNTS_IN_FIRST_LOOK * noise[seen.served].sum() / (data.mean * data.unit) ** 2
     traffic = seen.impressions.sum(axis=0) @ seen.served + first_look
     # The square root of a Gamma variable has little skew, and a variance that its mean does not affect.

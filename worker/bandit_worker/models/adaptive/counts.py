@@ -25,7 +25,7 @@ class Counts(NamedTuple):
     dispersion: Floats
     """[arm] What the rewards and exposure of closed windows were divided by."""
     pending: Floats
-    """[arm] The exposure that is still to come from open windows."""
+    """[arm] The impressions that open windows have yet to add to its exposure."""
     origin: float
     """Rates are measured from here, so that they are positive."""
     mean: float
@@ -60,7 +60,7 @@ def as_counts(seen: Observations) -> Counts:
         counts=(reward - origin * exposure) * (exposure > 0) / dispersion,
         exposure=exposure / dispersion,
         dispersion=variances / heights,
-        pending=(seen.impressions - seen.exposure).sum(axis=0) * heights / variances,
+        pending=(seen.impressions - seen.exposure).sum(axis=0),
         origin=origin,
         mean=pooled.mean - origin,
         unit=min(pooled.variance**0.5 / (pooled.mean - origin), 1),

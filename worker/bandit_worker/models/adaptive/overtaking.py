@@ -5,7 +5,6 @@ arm has a Shiryaev-Roberts test for a change of that one kind, which takes sampl
 """
 
 import numpy as np
-from scipy.special import expit
 
 from bandit_worker.columns.kernel import Floats
 from bandit_worker.models.adaptive.belief import Belief
@@ -31,16 +30,20 @@ def probes(seen: Observations, data: Counts, belief: Belief) -> Floats:
     stake = size / (size + _COUNTS_AT_HALF_STAKE)
     if seen.settings.reward == "bernoulli":
         stake *= max(1 - data.mean, 0)  # a rate near 1 has little room above it
-    with np.errstate(divide="ignore"):
-        return np.asarray(expit(_STEEPNESS * np.log(vigilance * stake * _suspicion(seen, data, belief))))
+    odds = (vigilance * stake * _suspicion(seen, data, belief)) ** _STEEPNESS
+    return np.asarray(odds / (1 + odds))
 
 
 def _suspicion(seen: Observations, data: Counts, belief: Belief) -> Floats:
     """[arm] The likelihood ratio of "it has led since then" to the belief, averaged over all past moments."""
     lead = belief.means[seen.served].max() * (1 + _LEAD_IN_SPREADS * belief.spread)
-    ahead, believed = lead * belief.levels[:, None], belief.running_means
-    log_ratios = data.counts * np.log(ahead / believed) - data.exposure * (ahead - believed)
+    log_ratios = _log_ratio(data.counts, data.exposure, lead * belief.levels[:, None], belief.running_means)
     # Pending impressions count as if they had turned out as believed, so that no test is paid for twice.
-    awaited = data.pending * (belief.means * np.log(lead / belief.means) - (lead - belief.means))
+    awaited = data.pending / data.dispersion * _log_ratio(belief.means, 1.0, lead, belief.means)
     since = np.cumsum(log_ratios[::-1], axis=0)[::-1] + awaited
     return np.asarray(data.shares @ np.exp(np.minimum(since, 30)))
+
+
+def _log_ratio(counts: Floats, exposure: Floats | float, claimed: Floats | float, believed: Floats) -> Floats:
+    """Of the Poisson likelihoods under two rates."""
+    return np.asarray(counts * np.log(claimed / believed) - exposure * (claimed - believed))
