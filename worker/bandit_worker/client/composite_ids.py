@@ -29,7 +29,7 @@ class CompositeIds:
 
     def identify(self, shown: Impression) -> Impression:
         ending = json.dumps(self._values(self._shape.spelled(shown)), ensure_ascii=False)[1:-1]
-        return shown.model_copy(update={"impression_id": shown.impression_id + ending.encode().hex()})
+        return shown.model_copy(update={"impression_id": f"{shown.impression_id}{ending.encode().hex()}"})
 
     def parts(self, fields: Fields, shape: Shape) -> list[Any]:
         whole, count = fields["impression_id"], len(shape.id_places)

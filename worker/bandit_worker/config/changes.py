@@ -68,7 +68,7 @@ def classify_settings(old: ExperimentConfig, new: ExperimentConfig) -> Iterator[
         "raw_features": stays_contextual,
     }
     for key in _differing(old, new):
-        if key in ("reward", "goal"):
+        if key in ("reward", "goal", "attribution"):
             yield Change(
                 key, "afresh", f"what was learned of {getattr(old, key)} rewards is dropped; the totals stay"
             )

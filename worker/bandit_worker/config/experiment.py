@@ -12,7 +12,13 @@ from bandit_worker.config.durations import Duration
 from bandit_worker.config.policies import PolicyName, PolicySpec, policy_spec
 from bandit_worker.config.section import Section, suggestion
 from bandit_worker.core.feature_values import as_category
-from bandit_worker.core.limits import MAX_ARMS, MAX_MODEL_NUMBERS, MAX_REWARD, MAX_WINDOW_DAYS
+from bandit_worker.core.limits import (
+    MAX_ARMS,
+    MAX_MODEL_NUMBERS,
+    MAX_REWARD,
+    MAX_WATCHED_METRICS,
+    MAX_WINDOW_DAYS,
+)
 from bandit_worker.messages.events import CLICK_METRIC, Name
 
 Reward = Literal["bernoulli", "poisson", "gaussian"]
@@ -56,6 +62,21 @@ class Prior(Section):
     """The prior's strength, in impressions."""
 
 
+class WatchedMetric(Section):
+    """A further metric, which is measured and not optimised. With a bound on its lift it is a guardrail."""
+
+    reward: Reward = "bernoulli"
+    cap: Cap = "auto"
+    min_lift: Annotated[float, Field(ge=-1, le=0)] | None = None
+    """An arm is stopped once it is surely further below the control than this. -0.02 is 2% less."""
+    max_lift: Annotated[float, Field(ge=0)] | None = None
+    """An arm is stopped once it is surely further above the control than this. 0.1 is 10% more."""
+
+    @property
+    def is_guardrail(self) -> bool:
+        return self.min_lift is not None or self.max_lift is not None
+
+
 class ExperimentConfig(Section):
     arms: Annotated[tuple[Name, ...], Field(min_length=1, max_length=MAX_ARMS)] | None = None
     """The arms to serve. Left out, they are discovered from events."""
@@ -66,7 +87,17 @@ class ExperimentConfig(Section):
     reward: Reward = "bernoulli"
     """What an impression earns: one click at most, a count, or an amount."""
     goal: Name = CLICK_METRIC
-    """The metric that is the reward. Clicks of any other are skipped."""
+    """The metric that is the reward."""
+    watch: Annotated[dict[Name, WatchedMetric], Field(max_length=MAX_WATCHED_METRICS)] = Field(
+        default_factory=dict
+    )
+    """Further metrics. A click of any other does not touch this experiment."""
+    attribution: Literal["impression", "unit"] = "impression"
+    """What a reward is credited to: its impression, or its unit's first exposure."""
+    control: Name | None = None
+    """The arm that the others are compared with. Left out, the first of `arms`."""
+    sticky: bool = True
+    """Whether a selector with assignments keeps a unit on its first arm. A unit experiment needs them."""
     cap: Cap = "auto"
     """The model winsorises each impression's count or amount at this, either way. The totals stay exact."""
     policy: PolicyName = "adaptive"
@@ -102,6 +133,19 @@ class ExperimentConfig(Section):
     @property
     def spec(self) -> PolicySpec:
         return policy_spec(self.policy)
+
+    @property
+    def is_by_unit(self) -> bool:
+        return self.attribution == "unit"
+
+    @property
+    def rewards(self) -> dict[str, Reward]:
+        """The kind of each metric, with the goal first."""
+        return {self.goal: self.reward} | {name: each.reward for name, each in self.watch.items()}
+
+    @property
+    def control_arm(self) -> str | None:
+        return self.control or (self.arms[0] if self.arms else None)
 
     @property
     def is_logistic(self) -> bool:
@@ -173,11 +217,26 @@ class ExperimentConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_metrics(self) -> Self:
+        if self.goal in self.watch:
+            raise ValueError(
+                f"{self.goal!r} is the goal, so it is compared already. To watch it as another kind of "
+                "reward, read its topic again in [sources], under another metric"
+            )
+        if any(each.is_guardrail for each in self.watch.values()):
+            if self.control_arm is None:
+                raise ValueError("a guardrail is relative to the control; set control, or list the arms")
+            if self.control_arm in self.disabled:
+                raise ValueError("a guardrail is relative to the control, which is disabled; choose another")
+        return self
+
+    @model_validator(mode="after")
     def _check_arms(self) -> Self:
         listed = set(self.arms or ())
         if self.arms and len(listed) < len(self.arms):
             raise ValueError("arms names an arm twice; remove the repeat")
-        for key, names in (("disabled", self.disabled), ("pinned", self.pinned), ("priors", self.priors)):
+        named = {"disabled": self.disabled, "pinned": self.pinned, "priors": self.priors}
+        for key, names in (named | {"control": (self.control,) if self.control else ()}).items():
             for name in names:
                 if self.arms and name not in listed:
                     raise ValueError(

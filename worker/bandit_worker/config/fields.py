@@ -22,7 +22,7 @@ from bandit_worker.core.limits import MAX_ID_PARTS, MAX_PATH_LENGTH
 from bandit_worker.messages.events import EVENT_MODELS, Name, Stream
 from bandit_worker.messages.timestamps import check_time_format
 
-_COMPOSITE_FIELDS = ("impression_id", "click_id")
+_COMPOSITE_FIELDS = ("impression_id", "unit_id", "click_id")
 
 
 def _as_list(value: object) -> object:
@@ -109,6 +109,8 @@ class ClickFields(BaseModel):
                 raise ValueError(f"{name} takes one path; only ids can be composite. A fall-back is a || b")
             if not location and fields[name].is_required():
                 raise ValueError(f"{name} is required; give its path")
+        if self.locations.get("impression_id") == () == self.locations.get("unit_id"):
+            raise ValueError("impression_id or unit_id is required; give its path")
         per_event = [each for location in self.locations.values() for each in location]
         for text in filter(None, [self.where, self.each, *([] if self.each else per_event)]):
             if any(chain[0] == ITEM for chain in parse_path(text).chains()):

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import ByteSize, Field, SecretStr, StringConstraints, ValidationError, model_validator
 
+from bandit_worker.config.assignments import AssignmentsConfig
 from bandit_worker.config.durations import Duration
 from bandit_worker.config.environment import with_environment
 from bandit_worker.config.experiment import ExperimentConfig
@@ -28,6 +29,7 @@ from bandit_worker.messages.problems import describe_problems
 ExperimentName = Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME_LENGTH)]
 SourceName = Annotated[str, StringConstraints(pattern=r"^[a-zA-Z0-9_-]{1,100}$")]  # it names a file
 _RECORDING_NAMES = (*STREAMS, "events", "policies", "recording", "schemas")
+_SHARED_BY_VARIANTS = {"reward", "goal", "attribution", "attribution_window", "watch"}
 _CATCHING_UP = timedelta(minutes=5)
 
 
@@ -61,6 +63,7 @@ class Config(Section):
     """The experiment of impressions that name none."""
     kafka: KafkaConfig = KafkaConfig()
     registry: RegistryConfig | None = None
+    assignments: AssignmentsConfig | None = None
     metrics: MetricsConfig = MetricsConfig()
     serve: ServeConfig = ServeConfig()
     fields: FieldsConfig = FieldsConfig()
@@ -171,13 +174,16 @@ class Config(Section):
         return {name: tuple(each) for name, each in readers.items()}
 
     @property
-    def goals(self) -> set[str]:
-        return {each.goal for each in self.experiments.values()}
+    def reward_metrics(self) -> set[str]:
+        """Those that some experiment aims at or watches."""
+        return {metric for each in self.experiments.values() for metric in each.rewards}
 
     def may_reward(self, name: str) -> bool:
-        """Whether the mapping can give clicks that are some experiment's goal."""
+        """Whether the mapping can give clicks that some experiment aims at or watches."""
         mapping = self.mappings[name]
-        return mapping.stream == "clicks" and bool(mapping.paths["metric"] or mapping.metric in self.goals)
+        return mapping.stream == "clicks" and bool(
+            mapping.paths["metric"] or mapping.metric in self.reward_metrics
+        )
 
     def schema_file_on(self, topic: str) -> SchemaFile | None:
         """Unframed records cannot be told apart before they are read, so a topic has one."""
@@ -210,7 +216,7 @@ class Config(Section):
             hint = suggestion(self.default_experiment, list(self.experiments))
             raise ValueError(f"default_experiment {self.default_experiment!r} has no table; {hint}")
         for name, variant in self.variants.items():
-            if fixed := variant.model_fields_set & {"reward", "goal", "attribution_window"}:
+            if fixed := variant.model_fields_set & _SHARED_BY_VARIANTS:
                 raise ValueError(
                     f"the variant {name!r} sets {min(fixed)}, but all candidates are judged on the same "
                     "rewards; set it in the experiment"

@@ -17,6 +17,8 @@ MAX_TIME_LENGTH = 100  # characters
 MAX_POSITION = 1000
 MAX_REWARD = 1e30  # sums of squares stay finite
 MAX_WINDOW_DAYS = 30
+MAX_WATCHED_METRICS = 20  # in one experiment
+MAX_WINDOWS_PER_UNIT = 10_000  # held at once, in all experiments
 MAX_MISDATED_RUN = 127  # rows in a row, in one partition
 
 CONFIG_WAIT = 10 * MINUTE  # for an impression's experiment to be added

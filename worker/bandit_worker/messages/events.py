@@ -1,8 +1,8 @@
 """The two input events."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from bandit_worker.core.limits import MAX_ID_LENGTH, MAX_NAME_LENGTH, MAX_POSITION, MAX_REWARD
 from bandit_worker.messages.timestamps import Timestamp
@@ -11,6 +11,9 @@ Stream = Literal["impressions", "clicks"]
 STREAMS: tuple[Stream, Stream] = ("impressions", "clicks")
 
 CLICK_METRIC = "click"
+ID_FIELDS = ("impression_id", "unit_id")
+"""An event has at least one of them."""
+NO_ID = "impression_id: Field required, unless there is a unit_id"
 ID_PART_SEPARATOR = "\x1f"
 
 
@@ -48,17 +51,37 @@ Name = Annotated[
     BeforeValidator(as_name),
     _text_or_integer(MAX_NAME_LENGTH, "boolean"),
 ]
+# Producers often send "" for a visitor who is not signed in.
+UnitId = Annotated[
+    Id | None,
+    BeforeValidator(lambda value: None if value == "" else value),
+    WithJsonSchema(
+        {"anyOf": [{"type": "string", "maxLength": MAX_ID_LENGTH}, {"type": "integer"}, {"type": "null"}]}
+    ),
+]
 RewardValue = Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD, allow_inf_nan=False)]
 Feature = Annotated[bool | int | float | str | None, BeforeValidator(_scalar)]
 
 
 class _Event(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True,
+        use_attribute_docstrings=True,
+        json_schema_extra={"anyOf": [{"required": ["impression_id"]}, {"required": ["unit_id"]}]},
+    )
 
-    impression_id: Id
-    """Unique across experiments."""
+    impression_id: Id | None = None
+    """Unique across experiments. An experiment that attributes by unit does not use it."""
+    unit_id: UnitId = None
+    """The user, device or session."""
     timestamp: Timestamp | None = None
     """ISO 8601 (UTC if it has no zone) or Unix time in s, ms, µs or ns. Defaults to the record's time."""
+
+    @model_validator(mode="after")
+    def _check_ids(self) -> Self:
+        if self.impression_id is None and self.unit_id is None:
+            raise ValueError(NO_ID)
+        return self
 
 
 class Impression(_Event):
@@ -75,11 +98,13 @@ class Impression(_Event):
     """The arms that were allowed."""
     holdout: bool | None = None
     """Whether this was uniform holdout traffic."""
+    kept: bool | None = None
+    """Whether its unit was kept on an arm from before, so that this was no fresh draw."""
     context: dict[str, Feature] | None = None
 
 
 class Click(_Event):
-    """A reward for an impression. Unknown fields are ignored, and null is the same as absent."""
+    """A reward for an impression or a unit. Unknown fields are ignored, and null is the same as absent."""
 
     reward: RewardValue | None = None
     """An experiment of amounts needs it. For the others it is 1 if absent."""
@@ -87,7 +112,7 @@ class Click(_Event):
     """Without it, two clicks with the same impression, time and reward are one. A repeat of it with a
     later time and another amount replaces the amount."""
     metric: Name | None = None
-    """What happened: "click" if absent. It is a reward only in an experiment that has it as its `goal`."""
+    """What happened: "click" if absent. It touches only the experiments that aim at it or watch it."""
 
 
 EVENT_MODELS: dict[Stream, type[Impression] | type[Click]] = {"impressions": Impression, "clicks": Click}

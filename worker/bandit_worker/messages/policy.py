@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.messages.model import ContextModel
 from bandit_worker.messages.versioned import Model, Versioned
 
@@ -49,6 +50,8 @@ class ArmPolicy(Model):
     """Accepted so far."""
     reward: float
     """Accepted so far. A Bernoulli success counts 1."""
+    crossovers: int = 0
+    """Exposures to another arm, of this arm's units, within their windows."""
     discounted_reward: float = 0.0
     """The part of `reward` that was over the cap, and taught nothing."""
     mean: float
@@ -84,6 +87,17 @@ class Lift(Model):
     holdout_impressions: int
 
 
+class Comparison(Model):
+    """One arm against the control. An experiment's intervals hold at 95% together, whenever they are read."""
+
+    metric: str
+    arm: str
+    lift: float
+    """Relative: 0.1 is 10% more than the control."""
+    interval: tuple[float, float]
+    significant: bool
+
+
 class FeatureUse(Model):
     """The impressions in which a contextual model could not use a feature, since that model started."""
 
@@ -105,6 +119,15 @@ class Policy(Versioned):
     published_at: datetime
     policy: str
     arms: list[ArmPolicy]
+    attribution: Literal["impression", "unit"] = "impression"
+    """With `unit`, an arm's `impressions` are its units."""
+    sticky: bool = True
+    """Whether a selector keeps a unit on its first arm. In a unit experiment it then must."""
+    goal: str = CLICK_METRIC
+    control: str | None = None
+    comparisons: list[Comparison] = Field(default_factory=list)
+    crossovers: int = 0
+    """Of all arms."""
     has_data: bool = True
     """False until a served arm's reward has been learned from. Until then the estimates mean nothing."""
     estimated_regret: float = 0.0

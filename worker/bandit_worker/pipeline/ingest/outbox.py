@@ -53,7 +53,7 @@ class Outbox:
         return bool(self._starts) or (bool(self.cursors) and self._announced is not self.config)
 
     def configure(self, config: Config) -> None:
-        self.config, self._goals = config, frozenset(map(metric_key, config.goals))
+        self.config, self._goals = config, frozenset(map(metric_key, config.reward_metrics))
 
     def follow(self, input_ids: list[int]) -> None:
         """From now on these are the inputs. Call it between rounds."""

@@ -56,7 +56,7 @@ class Experiment:
             return []
         before = ExperimentConfig.model_validate_json(state.settings) if state.settings else settings
         afresh = [each for each in classify_settings(before, settings) if each.effect == "afresh"]
-        if (before.reward, before.goal) != (settings.reward, settings.goal):
+        if any(each.key in ("reward", "goal", "attribution") for each in afresh):
             state.history, state.started = history.empty_history(len(self)), NEVER
         if settings.is_contextual and not afresh:  # the model keeps the order that it began with
             self.settings = settings.model_copy(update={"features": before.features})

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from bandit_worker.config import Config
 from bandit_worker.config.paths import HEADERS, ITEM, Keys, Node, Path, parse_path
+from bandit_worker.messages.events import ID_FIELDS
 from bandit_worker.offline.recordings.details import SAMPLE_WEIGHT
 from bandit_worker.offline.recordings.joined import wanted_features
 from bandit_worker.offline.recordings.readers.delimited import plain_name
@@ -25,9 +26,11 @@ class Use(Enum):
 
 _FIELD_USES = dict.fromkeys(NUMBER_FIELDS, Use.NUMBER) | {
     "impression_id": Use.ID,
+    "unit_id": Use.ID,
     "click_id": Use.ID,
     "timestamp": Use.TIME,
     "holdout": Use.BOOLEAN,
+    "kept": Use.BOOLEAN,
     "context": Use.NESTED,
     "eligible": Use.NESTED,
 }
@@ -58,7 +61,7 @@ class Columns:
                 for end in range(1, len(keys)):
                     self.uses[keys[:end]].add(Use.NESTED)
         self.has_time_format = any(each.time_format for each in mappings)
-        firsts = [_first_columns(each.paths["impression_id"], each.each) for each in mappings]
+        firsts = [_first_columns(each.paths[field], each.each) for each in mappings for field in ID_FIELDS]
         self.id_names = list(dict.fromkeys(name for names in firsts for name in names))
         """A header has at least one of these."""
 
