@@ -119,6 +119,8 @@ class Policy(Versioned):
     published_at: datetime
     policy: str
     arms: list[ArmPolicy]
+    state: Literal["learning", "frozen", "shipped", "archived"] = "learning"
+    """When `shipped`, one arm has a weight of 1 and the others 0, and units leave their arms for it."""
     attribution: Literal["impression", "unit"] = "impression"
     """With `unit`, an arm's `impressions` are its units."""
     sticky: bool = True
