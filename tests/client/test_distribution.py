@@ -14,9 +14,9 @@ import pytest
 from bandit_worker.log.kafka.local import free_ports
 from bandit_worker.log.kafka.topics import TopicPlan, create_topics
 from bandit_worker.log.kafka.writer import KafkaWriter
-from tests.client.test_connected import request, running
 from tests.support.events import settled
 from tests.support.manual import typed
+from tests.support.serving import request, running
 
 ROOT = Path(__file__).parents[2]
 PROJECTS = {
