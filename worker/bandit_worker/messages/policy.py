@@ -38,18 +38,29 @@ class StudentPosterior(Model):
 ArmStatus = Literal["serving", "new", "disabled", "unlisted", "retired", "stopped"]
 
 
+class MetricTotals(Model):
+    """What an arm has been credited with since the metric was first watched."""
+
+    clicks: int
+    reward: float
+
+
 class ArmPolicy(Model):
     arm: str
     weight: float
     """The probability with which to show this arm. 0 if it must not be served."""
     status: ArmStatus = Field(default_factory=lambda arm: "serving" if arm.get("weight") else "unlisted")
     """Why its weight is what it is. Only a `serving` arm has any."""
+    reason: str | None = None
+    """For a `stopped` arm, the guardrail that it broke."""
     impressions: int
     """Accepted so far."""
     clicks: int
     """Accepted so far."""
     reward: float
     """Accepted so far. A Bernoulli success counts 1."""
+    metrics: dict[str, MetricTotals] = Field(default_factory=dict)
+    """For each watched metric."""
     crossovers: int = 0
     """Exposures to another arm, of this arm's units, within their windows."""
     discounted_reward: float = 0.0
@@ -98,6 +109,17 @@ class Comparison(Model):
     significant: bool
 
 
+class Gain(Model):
+    """What the traffic has earned over an even split among the live arms, by the model's estimates."""
+
+    reward: float
+    interval: tuple[float, float]
+    """A 95% interval around `reward`."""
+    relative: float | None = None
+    """0.1 is 10% more than an even split. None unless that would surely have earned above 0."""
+    relative_interval: tuple[float, float] | None = None
+
+
 class FeatureUse(Model):
     """The impressions in which a contextual model could not use a feature, since that model started."""
 
@@ -136,6 +158,7 @@ class Policy(Versioned):
     """The reward lost so far against the best live arm at each time: its posterior expectation."""
     regret_interval: tuple[float, float] | None = None
     """A 90% interval around `estimated_regret`."""
+    gain: Gain | None = None
     verdict: Verdict | None = None
     holdout: float = 0.0
     """The uniform share that the weights include. docs/policies.md says how to mark its impressions."""
