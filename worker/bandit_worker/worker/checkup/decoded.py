@@ -55,11 +55,8 @@ class DecodedSample:
 
     @cached_property
     def joined(self) -> JoinedSample | None:
-        return (
-            JoinedSample(self.config, self.rows)
-            if len(self.rows.impressions) and len(self.rows.clicks)
-            else None
-        )
+        has_both = len(self.rows.impressions) and len(self.rows.clicks)
+        return JoinedSample(self.config, self.rows) if has_both else None
 
     def reading(self, name: str) -> Reading:
         mapping = self.config.mappings[name]
@@ -69,11 +66,9 @@ class DecodedSample:
         if name != "impressions" and len(set(neighbours) - {"impressions"}) > 1:
             streams = tuple(each for each in neighbours if each in STREAMS)
             rows, rejections = self._decode(mapping.topic, streams if name == "clicks" else (name,))
-        is_invalid = (rows.invalid["stream"] == STREAMS.index(mapping.stream)) & (
-            rows.invalid["is_skipped"] == 0
-        )
+        unused = rows.invalid[rows.invalid["stream"] == STREAMS.index(mapping.stream)]
         valid = rows.impressions if name == "impressions" else rows.clicks
-        return Reading(valid, int(is_invalid.sum()), rejections[mapping.stream])
+        return Reading(valid, int(np.sum(unused["is_skipped"] == 0)), rejections[mapping.stream])
 
     def record_count(self, topic: str) -> int:
         return sum(len(records) for _, records in self._chunks(topic))
@@ -91,9 +86,8 @@ class DecodedSample:
         newest = np.argsort(times, kind="stable")[::-1][:most]
         is_taken = np.zeros(len(times), np.bool_)
         is_taken[newest[: sizes[newest].cumsum().searchsorted(most_bytes) + 1]] = True
-        for records, which in zip(
-            chunks, np.split(is_taken, np.cumsum(list(map(len, chunks)))), strict=False
-        ):
+        ends = np.cumsum(list(map(len, chunks)))
+        for records, which in zip(chunks, np.split(is_taken, ends), strict=False):
             if len(taken := records.take(np.flatnonzero(which))):
                 yield from zip(self._parsed(taken, topic), taken.times.tolist(), strict=True)
 
@@ -111,10 +105,8 @@ class DecodedSample:
         while earlier < at and rows[["input_id", "offset"]][at - earlier - 1].tolist() == (input_id, offset):
             earlier += 1
         records = self._record(input_id, offset)
-        (parsed,), features = (
-            self._parsed(records, mapping.topic),
-            mapping.feature_paths(self.config.feature_names),
-        )
+        (parsed,) = self._parsed(records, mapping.topic)
+        features = mapping.feature_paths(self.config.feature_names)
 
         def valid_events() -> Iterator[SampledEvent]:
             for index, item in enumerate(parsed.items(mapping)):

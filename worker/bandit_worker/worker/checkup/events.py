@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import compress
 
 import numpy as np
 
@@ -12,14 +13,13 @@ from bandit_worker.core.schemas import FindSchemas, no_registry
 from bandit_worker.core.units import micros
 from bandit_worker.messages.events import ID_PART_SEPARATOR, STREAMS, Click, Impression
 from bandit_worker.pipeline.ingest.records import Rows
-from bandit_worker.worker.checkup.amounts import amount_findings
 from bandit_worker.worker.checkup.decoded import DecodedSample
 from bandit_worker.worker.checkup.delays import coverage, join_findings
 from bandit_worker.worker.checkup.disorder import disorder_findings, leads
 from bandit_worker.worker.checkup.features import feature_findings
 from bandit_worker.worker.checkup.finding import Finding, format_names
 from bandit_worker.worker.checkup.join import JoinedSample
-from bandit_worker.worker.checkup.rejections import example
+from bandit_worker.worker.checkup.rejections import Rejections, example
 from bandit_worker.worker.checkup.sample import Sample, arm_keys, times_by_input
 from bandit_worker.worker.checkup.skipped import seen_values, skipped_findings
 
@@ -33,7 +33,7 @@ def sample_findings(
     for name in config.mappings:
         yield from _mapping_findings(decoded, name, joined)
     if joined and joined.is_invalid.any():
-        yield from amount_findings(decoded, joined)
+        yield from _amount_findings(decoded, joined)
     yield from _arms(config, rows)
     yield from feature_findings(decoded)
     plausible, ahead, lateness = times_by_input(rows), [], micros(config.allowed_lateness)
@@ -67,11 +67,37 @@ def _mapping_findings(decoded: DecodedSample, name: str, joined: JoinedSample | 
         yield from example(count, letter, root, f" Map them in {table}.")
     if len(rows):
         yield from _origins(decoded.config, mapping, decoded.event(mapping, rows, len(rows) - 1).event)
-        if (
-            decoded.config.sources and mapping.stream == "clicks"
-        ):  # the others would hide one that never joins
+        # The other sources would hide one that never joins.
+        if decoded.config.sources and mapping.stream == "clicks":
             found = np.isin(rows["id_low"], decoded.rows.impressions["id_low"]).sum()
             yield Finding("" if found else "note", f"{found:,} of them have the id of a sampled impression.")
+
+
+def _amount_findings(decoded: DecodedSample, joined: JoinedSample) -> Iterator[Finding]:
+    """The clicks that their own experiment would call invalid, for an absent or negative amount."""
+    for experiment, names in arm_keys(decoded.rows).items():
+        is_own = joined.found & np.isin(joined.impressions["arm"], list(names))
+        if not (invalid := joined.is_invalid[is_own]).any():
+            continue
+        clicked = joined.impressions["arm"][is_own]
+        keys, arms, counts = np.unique(clicked, return_inverse=True, return_counts=True)
+        lost = np.bincount(arms[invalid], minlength=len(keys))
+        # If most of an experiment's clicks are invalid, so are most of some arm's.
+        worst = [
+            f"{names[keys[at]]:.30} ({lost[at]:,} of {counts[at]:,})"
+            for at in np.argsort(-lost, kind="stable")
+            if 2 * lost[at] > counts[at]
+        ]
+        yield Finding(
+            "problem" if worst else "note",
+            f"{invalid.sum():,} of {is_own.sum():,} clicks in {experiment} would be invalid for their amount."
+            + (f" That is most of the clicks on {format_names(worst)}." if worst else ""),
+        )
+        rejections = Rejections()
+        for letter in filter(None, compress(joined.dead_letters, is_own)):
+            rejections.add(letter)
+        for count, letter in rejections.commonest():
+            yield from example(count, letter, decoded.rejected(letter))
 
 
 def _absence(decoded: DecodedSample, mapping: EventMapping, events: str, table: str) -> Iterator[Finding]:

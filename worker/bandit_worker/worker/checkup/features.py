@@ -26,12 +26,7 @@ def feature_findings(decoded: DecodedSample) -> Iterator[Finding]:
     config, rows = decoded.config, decoded.rows
     mapping = config.mappings["impressions"]
     paths = mapping.feature_paths(config.feature_names)
-    in_use = {
-        keys
-        for parts in (*mapping.paths.values(), paths.values())
-        for path in parts
-        for keys in path.chains()
-    }
+    in_use = {keys for path in chain(*mapping.paths.values(), paths.values()) for keys in path.chains()}
     for experiment, arms in arm_keys(rows).items():
         settings = config.experiments[experiment]
         if not settings.used_features:
@@ -51,11 +46,7 @@ def feature_findings(decoded: DecodedSample) -> Iterator[Finding]:
                 lacking, having = (_examples(decoded, own[each]) for each in (is_absent, ~is_absent))
                 # What also comes beside the feature is not the feature under another name.
                 beside = {path for event in having for path in key_paths(event)}
-                remedy = _remedy(name, paths[name], lacking, in_use | beside)
-                if not remedy:
-                    keys = keys_of(lacking[0])
-                    remedy = f"They have nothing at {paths[name]}. One has {keys}."
-                yield Finding("", f"  {remedy}")
+                yield Finding("", f"  {_remedy(name, paths[name], lacking, in_use | beside)}")
 
 
 def _summary(subject: str, is_absent: Bools, is_unlisted: Bools, is_number: bool) -> Finding:
@@ -92,20 +83,13 @@ def _bare(key: str) -> str:
 
 def _likeliest(name: str, candidates: list[Keys], *spellings: str) -> Keys | None:
     """A key of that name, or else a value inside one, or else the nearest spelling."""
-    wanted = set(map(_bare, (name, *spellings)))
+    wanted = sorted(map(_bare, (name, *spellings)))
     # "device_type" and "device.type" are also the last two keys of a path.
     endings = {_bare("".join(each[-size:])): each for size in (2, 1) for each in reversed(candidates)}
-    alike = (
-        match for word in sorted(wanted) for match in get_close_matches(word, endings, 1, _LEAST_SIMILARITY)
-    )
-    return next(
-        chain(
-            (endings[word] for word in sorted(wanted) if word in endings),
-            (each for each in candidates if not wanted.isdisjoint(map(_bare, each))),
-            map(endings.__getitem__, alike),
-        ),
-        None,
-    )
+    named = (endings[word] for word in wanted if word in endings)
+    inside = (each for each in candidates if any(_bare(key) in wanted for key in each))
+    alike = (match for word in wanted for match in get_close_matches(word, endings, 1, _LEAST_SIMILARITY))
+    return next(chain(named, inside, map(endings.__getitem__, alike)), None)
 
 
 def _remedy(name: str, path: Path, lacking: list[Root], taken: set[Keys]) -> str:
@@ -114,7 +98,7 @@ def _remedy(name: str, path: Path, lacking: list[Root], taken: set[Keys]) -> str
     counts = Counter(each for event in lacking for each in key_paths(event) if each not in taken)
     found = _likeliest(name, [each for each, _ in counts.most_common()], *path.keys[-1:])
     if found is None:
-        return ""
+        return f"They have nothing at {path}. One has {keys_of(lacking[0])}."
     seen, setting = Path.of_keys(found), path_setting(name, found)
     remedy = f"If that is it, put {setting} in [fields.impression]."
     return f"They have nothing at {path}, but {seen.text:.200}. {remedy}"

@@ -11,6 +11,7 @@ from bandit_worker.pipeline.ingest.codecs.json import parse_object
 
 _MOST_LEAVES, _MOST_DEPTH, _LONGEST_PATH = 500, 12, 500
 _PAIR_NAMES = ("key", "name", "Key", "Name", "k")
+_PAIR_VALUE = re.compile("(?i)v|.*values?")
 
 
 def spelled(value: object) -> str:
@@ -29,11 +30,7 @@ def _inside(path: str, key: str) -> str | None:
 def _pair_name(elements: list[Any]) -> str | None:
     """The key under which each element has its name, if this is a list of names and values."""
     first = elements[0]
-    if (
-        not isinstance(first, dict)
-        or len(first) > 3
-        or not any(re.fullmatch("(?i)v|.*values?", k) for k in first)
-    ):
+    if not isinstance(first, dict) or len(first) > 3 or not any(map(_PAIR_VALUE.fullmatch, first)):
         return None
     name = next((each for each in _PAIR_NAMES if each in first), None)
     is_named = all(isinstance(each, dict) and isinstance(each.get(name), str) for each in elements)
@@ -53,12 +50,8 @@ class Leaves:
                 self._add(inner, KEY, "", 0)
 
     def _add(self, value: object, path: str, ending: str, depth: int) -> None:
-        if (
-            value is None
-            or depth > _MOST_DEPTH
-            or len(path) > _LONGEST_PATH
-            or len(self.values) >= _MOST_LEAVES
-        ):
+        is_past_limits = depth > _MOST_DEPTH or len(path) > _LONGEST_PATH or len(self.values) >= _MOST_LEAVES
+        if value is None or is_past_limits:
             return
         if isinstance(value, dict):
             for key, each in value.items():

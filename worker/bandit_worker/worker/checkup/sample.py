@@ -8,10 +8,6 @@ from bandit_worker.columns.kernel import Ints
 from bandit_worker.pipeline.ingest.records import Records, Rows
 
 
-def _size(records: Records) -> int:
-    return int(records.values.sizes.clip(0).sum())
-
-
 class PartitionSample:
     """Consecutive records of one partition: as many before the offset `end` as the limits allow."""
 
@@ -28,14 +24,13 @@ class PartitionSample:
     def add(self, records: Records) -> None:
         if count := int(records.offsets.searchsorted(self.end)):
             self.chunks.append(records.take(slice(count)))
-            self._bytes += _size(self.chunks[-1])
+            self._bytes += int(self.chunks[-1].values.sizes.clip(0).sum())
         while self._bytes > self.most_bytes and (len(self.chunks) > 1 or len(self.chunks[0]) > 1):
             oldest = self.chunks.popleft()
-            dropped = (
-                int(oldest.values.sizes.clip(0).cumsum().searchsorted(self._bytes - self.most_bytes)) + 1
-            )
+            freed = oldest.values.sizes.clip(0).cumsum()
+            dropped = int(freed.searchsorted(self._bytes - self.most_bytes)) + 1
             dropped = min(dropped, len(oldest) - (not self.chunks))  # the newest record always stays
-            self._bytes -= _size(oldest.take(slice(dropped)))
+            self._bytes -= int(freed[dropped - 1])
             if dropped < len(oldest):
                 self.chunks.appendleft(oldest.take(slice(dropped, None)))
             self.start = int(self.chunks[0].offsets[0])
