@@ -35,9 +35,9 @@ class FieldTable:
     def __init__(self, records: Sequence[SeenRecord], each: str | None = None) -> None:
         self.records, self.each = records, each
         rows = ((at, item) for at, record in enumerate(records) for item in self._items_of(record))
-        kept = list(islice(rows, _MOST_ROWS))
-        self.owners, self._items = [at for at, _ in kept], [item for _, item in kept]
-        self._item_values = [Leaves(item, ITEM).values for item in self._items] if each else []
+        self._rows = list(islice(rows, _MOST_ROWS))
+        self.owners = [at for at, _ in self._rows]
+        self._item_values = [Leaves(item, ITEM).values for _, item in self._rows] if each else []
         self._columns, self._texts = dict[str, list[Any]](), dict[str, list[str | None]]()
 
     def __len__(self) -> int:
@@ -53,9 +53,7 @@ class FieldTable:
     def change_row(self) -> str | None:
         """Where the row is, if these are a database's changes as Debezium writes them."""
         for start in ("", "payload."):
-            if f"{start}op" in self._counts and any(
-                each.startswith(f"{start}after.") for each in self._counts
-            ):
+            if f"{start}op" in self._counts and self._has_object(f"{start}after"):
                 return f"{start}after"
         return None
 
@@ -63,10 +61,7 @@ class FieldTable:
     def paths(self) -> list[str]:
         """The commonest, in the records' own order."""
         own = Counter(path for values in self._item_values for path in values)
-        return [
-            *self._common(self._counts, len(self.records)),
-            *self._common(own, len(self)),
-        ]
+        return self._common(self._counts, len(self.records)) + self._common(own, len(self))
 
     @cached_property
     def lists(self) -> list[str]:
@@ -74,9 +69,8 @@ class FieldTable:
         lists = [(path, len(items)) for record in self.records for path, items in record.leaves.lists.items()]
         counts, long = Counter(path for path, _ in lists), {path for path, size in lists if size > 1}
         common = self._common(counts, len(self.records))
-        return [path for path in common if path in long and 2 * counts[path] > len(self.records)][
-            :_MOST_LISTS
-        ]
+        usual = [path for path in common if path in long and 2 * counts[path] > len(self.records)]
+        return usual[:_MOST_LISTS]
 
     def column(self, path: str) -> list[Any]:
         """Of any path, and None where it finds nothing."""
@@ -86,10 +80,7 @@ class FieldTable:
             elif path in self.paths:
                 values = [each.get(path) for each in self._item_values]
             else:
-                roots = (
-                    self.records[at].root | {ITEM: item}
-                    for at, item in zip(self.owners, self._items, strict=True)
-                )
+                roots = (self.records[at].root | {ITEM: item} for at, item in self._rows)
                 values = [search(parse_path(path), root) for root in roots]
             self._columns[path] = values
         return self._columns[path]
@@ -113,10 +104,13 @@ class FieldTable:
     def _counts(self) -> Counter[str]:
         return Counter(path for record in self.records for path in record.leaves.values)
 
+    def _has_object(self, path: str) -> bool:
+        return any(each.startswith(f"{path}.") for each in self._counts)
+
     def _common(self, counts: Counter[str], total: int) -> list[str]:
         # Kafka Connect's schema and Debezium's old row describe the event, and are not it.
         hidden = [f"{self.each}["] if self.each else []
-        hidden += ["schema."] if any(each.startswith("payload.") for each in self._counts) else []
+        hidden += ["schema."] if self._has_object("payload") else []
         if row := self.change_row:
             hidden += [row.replace("after", each) for each in ("before.", "source.", "transaction.")]
         shown = Counter({path: count for path, count in counts.items() if not path.startswith(tuple(hidden))})

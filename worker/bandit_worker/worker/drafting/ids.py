@@ -124,10 +124,8 @@ class IdSearch:
                 counts = [
                     sum(ours[row] == theirs[at] for row in rows) if theirs[at] else 0 for at, rows in groups
                 ]
-                if sum(map(bool, counts)) >= 0.8 * len(groups):
-                    left[pair] = sum(counts) / sum(map(bool, counts)) - 0.01 * fit(
-                        match.shown.name(pair[0]), ARM
-                    )
+                if (joining := sum(map(bool, counts))) >= 0.8 * len(groups):
+                    left[pair] = sum(counts) / joining - 0.01 * fit(match.shown.name(pair[0]), ARM)
         if not left:
             return None
         longer = self._match(match.shown, (*match.pairs, min(left, key=left.__getitem__)))
@@ -174,11 +172,8 @@ class IdSearch:
             return True
         table, rows = match.shown, [rows[0] for rows in match.joined.values()]
         for path in (path for path, _ in match.pairs if is_in_item(path)):
-            own, others = (
-                table.texts(path),
-                (table.texts(each) for each in table.paths if not is_in_item(each)),
-            )
-            return not any(
-                sum(own[row] == other[row] for row in rows) >= _NEARLY_ALL * len(rows) for other in others
-            )
+            own = table.texts(path)
+            others = (table.texts(each) for each in table.paths if not is_in_item(each))
+            agreeing = (sum(own[row] == other[row] for row in rows) for other in others)
+            return all(count < _NEARLY_ALL * len(rows) for count in agreeing)
         return False

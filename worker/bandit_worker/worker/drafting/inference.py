@@ -169,9 +169,8 @@ def _time(timing: EventClock) -> Iterator[Setting]:
         yield Setting("timestamp", timing.field.path)
         if formats := list(filter(None, timing.field.formats)):
             answers = [Answer(each, {"time_format": each}) for each in formats]
-            yield Setting(
-                "time_format", formats[0], doubt=_doubt(f"How is {timing.field.path} written?", answers)
-            )
+            doubt = _doubt(f"How is {timing.field.path} written?", answers)
+            yield Setting("time_format", formats[0], doubt=doubt)
     else:
         yield Setting("timestamp", "", "No field looks like the event's time, so the Kafka record's is used.")
 
@@ -217,11 +216,8 @@ def _add_amount(draft: Draft, table: FieldTable, taken: list[str]) -> None:
             comment = "Learns from the amounts. Leave it out to count the impressions that earn anything."
             draft.experiment.append(Setting("reward", "gaussian", comment))
     ids = [f"{table.change_row}.id"] if f"{table.change_row}.id" in table.paths else []
-    ids += [
-        each
-        for each in named_paths(table, vocabulary.REWARD_ID, is_name)
-        if vocabulary.words(each)[-1] == "id"
-    ]
+    named = named_paths(table, vocabulary.REWARD_ID, is_name)
+    ids += [each for each in named if vocabulary.words(each)[-1] == "id"]
     for path in (each for each in ids if each not in taken):
         if table.change_row or len(set(table.texts(path))) >= _SURE_DISTINCT * len(table):
             draft.click.append(

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice, permutations
+from itertools import islice, permutations, product
 from typing import NamedTuple
 
 from bandit_worker.config.paths import VIRTUAL_FIELDS, quoted
@@ -28,11 +28,9 @@ class Kind(NamedTuple):
     def fit(self, is_click: bool) -> float:
         """A name with words of both, such as "search_click", is a click's."""
         clicking = mention(self.name, CLICK_KIND)
-        return (
-            clicking
-            if is_click
-            else mention(self.name, IMPRESSION_KIND) - max(clicking, mention(self.name, OTHER_KIND))
-        )
+        if is_click:
+            return clicking
+        return mention(self.name, IMPRESSION_KIND) - max(clicking, mention(self.name, OTHER_KIND))
 
 
 class KindPair(NamedTuple):
@@ -50,10 +48,8 @@ def _divisions(table: FieldTable) -> Iterator[tuple[bool, list[Kind]]]:
                 groups[value].append(record)
         if 1 < len(groups) <= (_MOST_KINDS if names_a_kind(path) else 10):
             operand = f"({path})" if " | " in path else path
-            yield (
-                names_a_kind(path),
-                [Kind(f"{operand} == {spelled(k)}", str(k), each) for k, each in groups.items()],
-            )
+            kinds = [Kind(f"{operand} == {spelled(k)}", str(k), each) for k, each in groups.items()]
+            yield names_a_kind(path), kinds
     # Protobuf's oneof, and its like.
     holders = defaultdict[str, list[SeenRecord]](list)
     for record in table.records:
@@ -67,11 +63,9 @@ def _divisions(table: FieldTable) -> Iterator[tuple[bool, list[Kind]]]:
 def _own_kinds(table: FieldTable, is_click: bool) -> list[Kind]:
     """A topic of one stream is read whole, unless its records say that only some are of that stream."""
     for is_named, kinds in _divisions(table):
-        fitting = sorted(
-            (each for each in kinds if each.fit(is_click) > 0), key=lambda each: -each.fit(is_click)
-        )
+        fitting = [each for each in kinds if each.fit(is_click) > 0]
         if is_named and fitting and len({each.fit(is_click) for each in kinds}) > 1:
-            return fitting
+            return sorted(fitting, key=lambda each: -each.fit(is_click))
     return [Kind(table.change_row, "", list(table.records))]  # which passes over deletions
 
 
@@ -89,20 +83,12 @@ def kind_pairs(
         choices = [(True, view, click) for view in views for click in clicks]
     else:
         for is_named, kinds in _divisions(shown):
-            pairs = (
-                [(view, click) for view in given[0] or kinds for click in given[1] or kinds]
-                if any(given)
-                else permutations(kinds, 2)
-            )
+            pairs = product(given[0] or kinds, given[1] or kinds) if any(given) else permutations(kinds, 2)
             choices += [(is_named, *pair) for pair in pairs]
-    scored = [
-        KindPair(
-            is_named + view.fit(False) + click.fit(True) + 0.2 * (len(view.records) >= len(click.records)),
-            view,
-            click,
-        )
-        for is_named, view, click in choices
-    ]
+    scored = []
+    for is_named, view, click in choices:
+        score = is_named + view.fit(False) + click.fit(True) + 0.2 * (len(view.records) >= len(click.records))
+        scored.append(KindPair(score, view, click))
     ranked = (each for each in sorted(scored, key=lambda each: -each.score) if _are_apart(each))
     return list(islice(ranked, _MOST_PAIRS))
 

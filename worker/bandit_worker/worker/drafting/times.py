@@ -69,9 +69,8 @@ def _readings(pairs: list[tuple[Any, int]], formats: list[Any]) -> list[tuple[fl
             continue
         read = [(time, own) for value, own in pairs if (time := read_time(value, each)) is not None]
         if len(read) >= (0.99 if each else 0.9) * len(pairs):
-            readings.append(
-                (float(median(abs(time - own) for time, own in read)), [time for time, _ in read], each)
-            )
+            distance = float(median(abs(time - own) for time, own in read))
+            readings.append((distance, [time for time, _ in read], each))
     return sorted(readings, key=lambda reading: reading[0])
 
 

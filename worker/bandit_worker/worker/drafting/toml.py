@@ -15,14 +15,11 @@ _WIDTH = 110
 
 def _visible(text: str) -> str:
     """With TOML's escapes for what cannot be printed."""
-    return "".join(
-        each
-        if each.isprintable()
-        else f"\\u{ord(each):04X}"
-        if ord(each) < 1 << 16
-        else f"\\U{ord(each):08X}"
-        for each in text
-    )
+    return "".join(each if each.isprintable() else _escape(ord(each)) for each in text)
+
+
+def _escape(code: int) -> str:
+    return f"\\u{code:04X}" if code < 1 << 16 else f"\\U{code:08X}"
 
 
 def _value(value: object) -> str:
@@ -40,10 +37,8 @@ def _key(name: str) -> str:
 
 
 def _comment(text: str) -> list[str]:
-    return [
-        f"# {line}"
-        for line in textwrap.wrap(_visible(text), _WIDTH - 2, break_long_words=False, break_on_hyphens=False)
-    ]
+    lines = textwrap.wrap(_visible(text), _WIDTH - 2, break_long_words=False, break_on_hyphens=False)
+    return [f"# {line}" for line in lines]
 
 
 def _argument(text: str) -> str:
@@ -73,16 +68,11 @@ def _lines(setting: Setting) -> Iterator[str]:
 
 def _connection(name: str, section: BaseModel) -> Iterator[str]:
     """The settings that were given, but no secret. A SASL extension may be one."""
-    for key, value in section:
-        if key in section.model_fields_set and value is not None:
-            if isinstance(value, SecretStr | Mapping):
-                yield f"# {key} stays in the environment, as BANDIT_{name.upper()}__{key.upper()}."
-            else:
-                yield from _lines(Setting(key, value if isinstance(value, int) else _plain(section, key)))
-
-
-def _plain(section: BaseModel, key: str) -> str:
-    return str(section.model_dump(mode="json", include={key})[key])
+    for key, value in section.model_dump(mode="json", exclude_unset=True, exclude_none=True).items():
+        if isinstance(getattr(section, key), SecretStr | Mapping):
+            yield f"# {key} stays in the environment, as BANDIT_{name.upper()}__{key.upper()}."
+        else:
+            yield from _lines(Setting(key, value))
 
 
 def as_toml(draft: Draft, connection: Config | None = None) -> str:
