@@ -7,7 +7,7 @@ import pytest
 from bandit_worker import Engine
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.offline.simulation.demo.backends import demo_config
-from bandit_worker.offline.simulation.demo.landing_page import EXPERIMENT, WORLD, next_events, start_visitors
+from bandit_worker.offline.simulation.demo.website import EXPERIMENT, WORLD, next_events, start_visitors
 from bandit_worker.offline.simulation.feedback import AggregateFeedback, EventFeedback
 from bandit_worker.offline.simulation.loop import run_closed_loop
 from bandit_worker.offline.simulation.scenarios import SCENARIOS, constant, with_newcomer

@@ -16,8 +16,7 @@ from bandit_worker.log.kafka.writer import KafkaWriter
 from bandit_worker.log.ports import Clock
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.status import Tally
-from bandit_worker.offline.simulation.demo.landing_page import CLICK_RATES, EXPERIMENT, WORLD, Event
-from bandit_worker.offline.simulation.demo.website import Website
+from bandit_worker.offline.simulation.demo.website import CLICK_RATES, EXPERIMENT, WORLD, Event, Website
 from bandit_worker.pipeline.engine import Engine
 from bandit_worker.worker.health import Health, LastPublished
 from bandit_worker.worker.monitoring.overview import Overview, overview_of

@@ -16,8 +16,13 @@ from bandit_worker.bandits.diagnostics.true_regret import true_regret
 from bandit_worker.log.kafka.local import HOST, NoLocalKafkaError, free_ports
 from bandit_worker.offline import charts
 from bandit_worker.offline.simulation.demo.backends import Exchange, through_kafka, without_kafka
-from bandit_worker.offline.simulation.demo.landing_page import CLICK_RATES, WORLD, next_events, start_visitors
-from bandit_worker.offline.simulation.demo.website import STEPS_PER_SECOND
+from bandit_worker.offline.simulation.demo.website import (
+    CLICK_RATES,
+    STEPS_PER_SECOND,
+    WORLD,
+    next_events,
+    start_visitors,
+)
 from bandit_worker.worker.monitoring.server import page_address
 
 _BAR_WIDTH = 24

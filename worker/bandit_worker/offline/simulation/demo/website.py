@@ -1,11 +1,15 @@
-"""Simulated visitors on a real broker."""
+"""The demo's website: its experiment, its visitors on the wall clock, and what they send to a broker."""
 
 import json
 import logging
+import secrets
 import time
+from typing import Any
 
 import numpy as np
+import polars as pl
 
+from bandit_worker.columns.kernel import Ints
 from bandit_worker.config import Config
 from bandit_worker.core.errors import BanditError
 from bandit_worker.log.kafka.store import KafkaStore
@@ -14,18 +18,42 @@ from bandit_worker.log.kafka.writer import KafkaWriter
 from bandit_worker.log.ports import Partition
 from bandit_worker.log.published import Published
 from bandit_worker.messages.policy import Policy
-from bandit_worker.offline.simulation.demo.landing_page import (
-    CLICK_RATES,
-    EXPERIMENT,
-    Event,
-    next_events,
-    start_visitors,
-)
+from bandit_worker.offline.simulation.visitors import Visitors, arm_weights, as_columns
+from bandit_worker.offline.simulation.world import World
 
 logger = logging.getLogger(__name__)
 
+EXPERIMENT = "landing-page"
+CLICK_RATES = {"page-a": 0.7, "page-b": 0.9, "page-c": 0.8}
+WORLD = World(
+    arms=list(CLICK_RATES),
+    times_s=np.array([0, np.inf]),
+    visitors=np.zeros(1, np.int64),  # the caller of `next_events` sets the traffic
+    means=np.array([list(CLICK_RATES.values())]),
+    window_s=5,
+    median_delay_s=0.5,
+    delay_spread=1,
+)
 STEPS_PER_SECOND = 10
 _PARTITIONS = 2
+
+Event = dict[str, Any]
+
+
+def start_visitors(rng: np.random.Generator) -> Visitors:
+    return Visitors(WORLD, rng, first_id=secrets.randbits(52))  # so that a restart repeats no id
+
+
+def next_events(visitors: Visitors, count: int, policy: Policy) -> tuple[Ints, list[Event], list[Event]]:
+    """How many of `count` new visitors see each page, their impressions, and the clicks that are now due."""
+    now, weights = time.time_ns() // 1000, arm_weights(WORLD, policy)
+    batch = visitors.arrive(count, weights, shown_at=now, end=now)
+    impressions, clicks = as_columns(batch, pl.Series(WORLD.arms))
+    impressions |= {
+        "propensity": weights.repeat(batch.shown),
+        "policy_version": np.full(count, policy.version),
+    }
+    return batch.shown, pl.DataFrame(impressions).to_dicts(), pl.DataFrame(clicks).to_dicts()
 
 
 class Website:
