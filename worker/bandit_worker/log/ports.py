@@ -22,6 +22,10 @@ class TopicInfo(NamedTuple):
     partitions: int
 
 
+def partitions_in(topics: Mapping[str, TopicInfo]) -> list[Partition]:
+    return [Partition(name, number) for name, info in topics.items() for number in range(info.partitions)]
+
+
 class Commit(NamedTuple):
     offset: int
     metadata: str

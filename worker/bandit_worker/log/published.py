@@ -8,7 +8,7 @@ from bandit_worker.core.errors import BanditError
 from bandit_worker.kafka_common.publications import RECORD_COST_BYTES, Publication, PublicationReader
 from bandit_worker.kafka_common.records import Record
 from bandit_worker.kafka_common.replay_positions import ReplayPosition
-from bandit_worker.log.ports import KeyedValues, Offer, Partition, Store, Writer
+from bandit_worker.log.ports import KeyedValues, Offer, Store, Writer, partitions_in
 from bandit_worker.messages import parts
 from bandit_worker.pipeline.formats.manifest import MANIFEST_KEY
 
@@ -32,8 +32,7 @@ class _StoredTopic:
     """Implements `ReadableTopic`."""
 
     def __init__(self, store: Store, topic: str) -> None:
-        self._store, info = store, store.topics([topic]).get(topic)
-        self._partitions = [Partition(topic, number) for number in range(info.partitions if info else 0)]
+        self._store, self._partitions = store, partitions_in(store.topics([topic]))
 
     def ends(self) -> list[int]:
         return list(map(self._store.ends(self._partitions).__getitem__, self._partitions))
@@ -74,13 +73,9 @@ class Published(PublicationReader):
 
         With `before_us`, only a group whose name sorts first counts, so that one of two goes on.
         """
-        others = {each.group: name for name in experiments if (each := self.last.get(name.encode()))}
+        others = {each.group or group: name for name in experiments if (each := self.last.get(name.encode()))}
         for other, name in others.items():
-            if (
-                other
-                and (other < group if before_us else other != group)
-                and self._store.group_is_live(other)
-            ):
+            if (other < group if before_us else other != group) and self._store.group_is_live(other):
                 raise GroupConflictError(
                     f"Group {other} is running and publishes the experiment {name!r} to {self.topic}. "
                     "Stop it, or give this worker another policies_topic."

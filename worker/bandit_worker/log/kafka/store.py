@@ -16,7 +16,7 @@ from bandit_worker.kafka_common.errors import explained
 from bandit_worker.kafka_common.records import Record, group_in
 from bandit_worker.log.kafka.clients import connect
 from bandit_worker.log.kafka.private import consuming, probing
-from bandit_worker.log.ports import Commit, Partition, TopicInfo
+from bandit_worker.log.ports import Commit, Partition, TopicInfo, partitions_in
 
 RETRY_FOR_S = 20  # rides out a change of leader
 BROKEN_RULES = (errors.PolicyViolationError, errors.InvalidConfigurationError, errors.InvalidRequestError)
@@ -141,6 +141,12 @@ class KafkaStore:
     def ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         # Past any open transaction, whose rows are still to come.
         return self._offsets(partitions, OffsetSpec.LATEST)
+
+    def spans(self, names: Collection[str]) -> dict[Partition, tuple[int, int]]:
+        """The start and the end of each partition of the topics that exist."""
+        partitions = partitions_in(self.topics(names))
+        starts, ends = self.starts(partitions), self.ends(partitions)
+        return {at: (starts[at], ends[at]) for at in partitions}
 
     def offsets_at(self, partitions: Collection[Partition], time_ms: int) -> dict[Partition, int]:
         """Of the first record from that time on, or the end if there is none."""

@@ -6,7 +6,7 @@ from bandit_worker.log.kafka.store import KafkaStore
 from bandit_worker.log.kafka.writer import KafkaWriter
 from bandit_worker.log.ports import Commit, Partition
 from bandit_worker.offline.recordings.metadata import Metadata
-from bandit_worker.offline.recordings.readers.topics import partitions_in, partitions_of, topic_spans
+from bandit_worker.offline.recordings.readers.topics import partitions_of, topic_spans
 from bandit_worker.offline.replay import Replay
 from bandit_worker.pipeline.formats.checkpoint import CHECKPOINT
 from bandit_worker.pipeline.formats.fragments import Reassembly
@@ -34,21 +34,16 @@ def deploy_replay(replay: Replay) -> bool:
         _refuse_used_group(store)
         continues = _continues_topics(config, store, replay.recording.metadata)
         prepare_cluster(store, config.source_topics)
-        manifest = manifest_of(
-            kafka, store.topics((*kafka.all_topics, *config.source_topics)), config.source_topics
-        )
+        topics = store.topics((*kafka.all_topics, *config.source_topics))
+        manifest = manifest_of(kafka, topics, config.source_topics)
 
         # 1. The offsets. From here until step 3, a worker refuses to start in this group.
         commits, ids = {}, topic_ids(config)
-        for topic in topic_spans(config, store).values():
-            for at, (start, _) in partitions_of(topic).items():
-                cursor = (
-                    driver.outbox.cursors.get(input_id_of(ids[at.topic], at.partition)) if continues else None
-                )
-                offset, watermark = (
-                    (cursor.offset, cursor.watermark) if cursor else (start, PartitionWatermark())
-                )
-                commits[at] = Commit(offset, watermark.to_metadata())
+        for at, (start, _) in store.spans(config.consumed_topics).items():
+            if continues and (cursor := driver.outbox.cursors.get(input_id_of(ids[at.topic], at.partition))):
+                commits[at] = Commit(cursor.offset, cursor.watermark.to_metadata())
+            else:
+                commits[at] = Commit(start, PartitionWatermark().to_metadata())
         store.set_commits(commits)
         # 2. What has been learned, and the windows that are still open.
         states = [
@@ -65,8 +60,8 @@ def deploy_replay(replay: Replay) -> bool:
 
 def _refuse_used_group(store: KafkaStore) -> None:
     kafka = store.kafka
-    internal = partitions_in(store.topics(kafka.internal_topics))
-    if any(store.ends(internal).values()) or store.commits() or store.group_is_live(kafka.group):
+    has_records = any(end for _, end in store.spans(kafka.internal_topics).values())
+    if has_records or store.commits() or store.group_is_live(kafka.group):
         raise BanditError(f"Group {kafka.group} has been used. Give the new deployment a new kafka.group.")
 
 

@@ -18,7 +18,6 @@ from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.offline.progress import OnProgress, ignore_progress
 from bandit_worker.offline.recordings.folder import RecordedInput, open_recording
 from bandit_worker.offline.recordings.order import sort_keys
-from bandit_worker.offline.recordings.readers.topics import partitions_in
 from bandit_worker.pipeline.driver import Driver
 from bandit_worker.pipeline.ingest.records import Records, Rows
 
@@ -93,10 +92,8 @@ def _steps(lines: Table, outage: int, speed: float | None) -> Iterator[Ints]:
 
 
 def _refuse_data(store: KafkaStore, names: tuple[str, ...]) -> None:
-    partitions = partitions_in(store.topics(names))
-    starts, ends = store.starts(partitions), store.ends(partitions)
-    for partition in partitions:
-        if ends[partition] > starts[partition]:
+    for partition, (start, end) in store.spans(names).items():
+        if end > start:
             raise BanditError(f"The topic {partition.topic} already holds data. Use --append to add to it.")
 
 

@@ -46,7 +46,7 @@ def run_checks(config: Config, sample: Sample | None = None) -> Iterator[Finding
             topics = store.topics((*kafka.all_topics, *config.source_topics))
             yield from _topic_findings(config, topics)
             yield from _startup_findings(config, store)
-            if inputs := {name: topics[name] for name in config.consumed_topics if name in topics}:
+            if inputs := [name for name in config.consumed_topics if name in topics]:
                 sample, now = sample or take_sample(config, store, inputs), time.time_ns() // 1000
                 yield from sample_findings(config, sample, now, open_registry(config.registry))
     except (RegistryError, ConfigError) as error:
@@ -137,18 +137,17 @@ def _load_state(store: KafkaStore) -> Iterable[str]:
     return ()
 
 
-def take_sample(config: Config, store: KafkaStore, inputs: dict[str, TopicInfo]) -> Sample:
+def take_sample(config: Config, store: KafkaStore, topics: Iterable[str]) -> Sample:
     """The newest records of each partition."""
     samples = {}
-    for name, info in inputs.items():
-        partitions = [Partition(name, number) for number in range(info.partitions)]
-        starts, ends = store.starts(partitions), store.ends(partitions)
-        held = max(sum(ends.values()) - sum(starts.values()), 1)
-        for at in partitions:
+    for name in topics:
+        spans = store.spans([name])
+        held = max(sum(end - start for start, end in spans.values()), 1)
+        for at, (start, end) in spans.items():
             # A busy partition gets more of the limits, so that all go back about equally far.
-            share = (ends[at] - starts[at]) / held
-            first = max(starts[at], ends[at] - math.ceil(share * _RECORDS_PER_TOPIC))
-            samples[at] = PartitionSample(first, ends[at], math.ceil(share * _BYTES_PER_TOPIC))
+            share = (end - start) / held
+            first = max(start, end - math.ceil(share * _RECORDS_PER_TOPIC))
+            samples[at] = PartitionSample(first, end, math.ceil(share * _BYTES_PER_TOPIC))
     deadline = time.monotonic() + _SAMPLING_S
     with BatchReader(store.kafka) as reader:
         reader.assign({at: each.position for at, each in samples.items()})

@@ -9,7 +9,7 @@ from bandit_worker.config import Config
 from bandit_worker.core.errors import BanditError, LogError
 from bandit_worker.log.kafka.reader import BatchReader
 from bandit_worker.log.kafka.store import RETRY_FOR_S, KafkaStore
-from bandit_worker.log.ports import Fetch, Partition, TopicInfo
+from bandit_worker.log.ports import Fetch, Partition
 from bandit_worker.log.schema_cache import open_registry
 from bandit_worker.messages.events import STREAMS
 from bandit_worker.offline.recordings.folder import Recording
@@ -19,10 +19,6 @@ from bandit_worker.pipeline.ingest.records import Records
 
 def partitions_of(*topics: TopicSpan) -> dict[Partition, tuple[int, int]]:
     return {Partition(each.name, number): span for each in topics for number, span in enumerate(each.offsets)}
-
-
-def partitions_in(topics: Mapping[str, TopicInfo]) -> list[Partition]:
-    return [Partition(name, number) for name, info in topics.items() for number in range(info.partitions)]
 
 
 def topic_spans(config: Config, store: KafkaStore, with_policies: bool = False) -> dict[str, TopicSpan]:
@@ -37,12 +33,8 @@ def topic_spans(config: Config, store: KafkaStore, with_policies: bool = False) 
             raise BanditError(
                 f"The topic {name} does not exist. Create it, or correct its name in the config."
             )
-    every = partitions_in(found)
-    starts, ends = store.starts(every), store.ends(every)
     return {
-        role: TopicSpan(
-            name=name, id=found[name].id, offsets=[(starts[at], ends[at]) for at in every if at.topic == name]
-        )
+        role: TopicSpan(name=name, id=found[name].id, offsets=list(store.spans([name]).values()))
         for role, name in roles.items()
         if name in found
     }
@@ -71,9 +63,8 @@ class SpanReader:
     def _await(self, partition: Partition) -> None:
         deadline = time.monotonic() + RETRY_FOR_S
         while not self._fetched[partition]:
-            self._reader.pause_only(
-                [at for at in self._ends if self._fetched[at] or at not in self._unfetched]
-            )
+            paused = [at for at in self._ends if self._fetched[at] or at not in self._unfetched]
+            self._reader.pause_only(paused)
             for fetch in self._reader.poll(0.2):
                 self._fetched[fetch.partition].append(fetch)
                 if fetch.end >= self._ends[fetch.partition]:
