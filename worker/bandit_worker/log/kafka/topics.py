@@ -1,6 +1,6 @@
 """The topics that the worker owns: creating them within the cluster's rules, and checking those it finds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from kafka import errors
@@ -185,3 +185,21 @@ def _unmet(plan: TopicPlan, settings: Mapping[str, str]) -> list[str]:
 
 def _is_small(settings: Mapping[str, str]) -> bool:
     return int(settings.get(_SIZE, _LEAST_MESSAGE_BYTES)) < _LEAST_MESSAGE_BYTES
+
+
+def missing_permissions(store: KafkaStore, source_topics: Collection[str]) -> Iterator[str]:
+    """Asks the broker what this client may do, without doing it."""
+    kafka = store.kafka
+    needs = {name: {"READ"} for name in (*kafka.input_topics, *source_topics)}
+    needs |= {name: {"READ", "WRITE", "DELETE", "DESCRIBE_CONFIGS"} for name in kafka.internal_topics}
+    needs[kafka.status_topic].remove("DELETE")
+    needs |= {kafka.policies_topic: {"READ", "WRITE"}, kafka.dead_letters_topic: {"WRITE"}}
+    allowed = {}
+    for topic in with_retries("describe the topics", lambda: store.admin.describe_topics(list(needs))):
+        # Kafka answers also for a topic that does not exist yet.
+        allowed[f"topic {topic['name']}"] = (needs[topic["name"]], topic.get("authorized_operations"))
+    group = store.describe_group(kafka.group)
+    allowed[f"group {kafka.group}"] = ({"READ"}, group.get("authorized_operations"))
+    for resource, (needed, granted) in allowed.items():
+        if granted and (lacking := needed - set(granted)):
+            yield f"An ACL is missing: {', '.join(sorted(lacking))} on the {resource}."

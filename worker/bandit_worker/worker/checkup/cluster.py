@@ -10,9 +10,9 @@ from typing import cast
 from bandit_worker.bandits.policies.loading import load_policies
 from bandit_worker.config import Config
 from bandit_worker.core.errors import BanditError, ConfigError, LogError, RegistryError
-from bandit_worker.log.kafka.permissions import missing_permissions
 from bandit_worker.log.kafka.reader import BatchReader
 from bandit_worker.log.kafka.store import KafkaStore
+from bandit_worker.log.kafka.topics import missing_permissions
 from bandit_worker.log.ports import Log, Member, Partition, TopicInfo, Writer
 from bandit_worker.log.published import Published
 from bandit_worker.log.registry import RegistryClient
@@ -24,7 +24,7 @@ from bandit_worker.worker.checkup.events import sample_findings
 from bandit_worker.worker.checkup.finding import Finding
 from bandit_worker.worker.checkup.sample import PartitionSample, Sample
 from bandit_worker.worker.snapshots import SnapshotStore
-from bandit_worker.worker.startup import startup_steps
+from bandit_worker.worker.startup import Step, startup_steps
 
 _RECORDS_PER_TOPIC, _BYTES_PER_TOPIC = 200_000, 256 << 20
 _SAMPLING_S = 20
@@ -49,15 +49,13 @@ def run_checks(config: Config, sample: Sample | None = None) -> Iterator[Finding
             if inputs := [name for name in config.consumed_topics if name in topics]:
                 sample, now = sample or take_sample(config, store, inputs), time.time_ns() // 1000
                 yield from sample_findings(config, sample, now, open_registry(config.registry))
-    except (RegistryError, ConfigError) as error:
-        is_named = Finding("problem", str(error)) in formats
-        yield (
-            Finding("note", "The events cannot be sampled until the problem with their schemas is mended.")
-            if is_named
-            else Finding("problem", str(error))
-        )
     except BanditError as error:
-        yield Finding("problem", str(error))
+        if (problem := Finding("problem", str(error))) not in formats:
+            yield problem
+        else:
+            yield Finding(
+                "note", "The events cannot be sampled until the problem with their schemas is mended."
+            )
 
 
 def _format_findings(config: Config) -> Iterator[Finding]:
@@ -84,9 +82,7 @@ def _topic_findings(config: Config, topics: dict[str, TopicInfo]) -> Iterator[Fi
             yield Finding(
                 "problem", f"The topic {name} does not exist. Create it, or correct its name in the config."
             )
-    if missing := [
-        name for name in kafka.all_topics if name not in topics and name not in kafka.input_topics
-    ]:
+    if missing := [name for name in kafka.all_topics if name not in (*topics, *kafka.input_topics)]:
         yield Finding("ok", f"The worker will create {', '.join(missing)}.")
 
 
@@ -104,28 +100,23 @@ def _port_findings(host: str, port: int) -> Iterator[Finding]:
 
 def _startup_findings(config: Config, store: KafkaStore) -> Iterator[Finding]:
     """Goes on after a problem, so that one run names them all."""
-
-    def check_group_conflicts(store: KafkaStore) -> Iterable[str]:
-        Published(store, config.kafka.policies_topic).check_group_conflicts(
-            config.kafka.group, config.experiments
-        )
-        return ()
-
+    kafka = config.kafka
+    steps: list[Step] = [
+        lambda: Published(store, kafka.policies_topic).check_group_conflicts(kafka.group, config.experiments),
+        *startup_steps(store, config.source_topics, dry_run=True),
+        lambda: _load_state(store),
+    ]
     yield from (Finding("problem", text) for text in missing_permissions(store, config.source_topics))
-    for step in (
-        check_group_conflicts,
-        *startup_steps(dry_run=True, source_topics=config.source_topics),
-        _load_state,
-    ):
+    for step in steps:
         try:
-            yield from (Finding("note", warning) for warning in step(store))
+            yield from (Finding("note", warning) for warning in step() or ())
         except LogError:
             raise
         except BanditError as error:
             yield Finding("problem", str(error))
 
 
-def _load_state(store: KafkaStore) -> Iterable[str]:
+def _load_state(store: KafkaStore) -> None:
     kafka = store.kafka
     topics = store.topics(kafka.internal_topics)
     if len(topics) == len(kafka.internal_topics):
@@ -134,7 +125,6 @@ def _load_state(store: KafkaStore) -> Iterable[str]:
         stored = range(topics[kafka.snapshots_topic].partitions)
         for number, stage_input in zip(stored, [Partition(kafka.evidence_topic, 0), *shards], strict=False):
             SnapshotStore(log, Partition(kafka.snapshots_topic, number), stage_input).load()
-    return ()
 
 
 def take_sample(config: Config, store: KafkaStore, topics: Iterable[str]) -> Sample:
