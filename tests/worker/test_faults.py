@@ -13,7 +13,6 @@ from kafka import TopicPartition
 
 from bandit_worker.log.kafka.local import HOST, LocalKafka, free_ports, new_cluster_id
 from bandit_worker.log.kafka.member import KafkaMember
-from bandit_worker.log.kafka.store import with_retries
 from bandit_worker.log.kafka.topics import TopicPlan, create_topics, own_topics
 from bandit_worker.log.kafka.writer import KafkaWriter
 from bandit_worker.log.ports import Clock, Log, Partition
@@ -194,7 +193,7 @@ def test_a_rolling_restart_of_three_brokers(java, deploy, tmp_path):
 
         feeder = Feeder(site, generate(15, 15_000, span=20 * HOUR))
         for broker in brokers:
-            eventually(lambda: with_retries("describe the topics", all_in_sync))
+            eventually(lambda: site.store.ask("describe the topics", all_in_sync))
             await_progress(site)
             broker.stop()
             broker.start()

@@ -41,23 +41,6 @@ def _values(described: Mapping[str, Any] | None) -> dict[str, str]:
     return {key: each["value"] for key, each in (described or {}).items() if each["value"] is not None}
 
 
-def with_retries(doing: str, call: Callable[[], _Result]) -> _Result:
-    deadline = time.monotonic() + RETRY_FOR_S
-    while True:
-        try:
-            with explained(doing):
-                try:
-                    return call()
-                except errors.UnsupportedVersionError as error:
-                    raise BanditError(
-                        f"This Kafka lacks the call to {doing} ({error}). See docs/kafka.md."
-                    ) from None
-        except LogError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.2)
-
-
 class KafkaStore:
     """Implements `Store`. It joins no group."""
 
@@ -73,6 +56,23 @@ class KafkaStore:
             self._reader.close(timeout_ms=1000)
         self.admin.close()
 
+    def ask(self, doing: str, call: Callable[[], _Result]) -> _Result:
+        """Makes a call of the admin client, again and again for as long as its failure may pass."""
+        deadline = time.monotonic() + RETRY_FOR_S
+        while True:
+            try:
+                with explained(doing):
+                    return call()
+            except LogError as error:
+                if isinstance(cause := error.__cause__, errors.UnsupportedVersionError):
+                    raise BanditError(
+                        f"This Kafka lacks the call to {doing} ({cause}). See docs/kafka.md."
+                    ) from None
+                consuming.forget_coordinators(self.admin)
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
+
     def topics(self, names: Collection[str]) -> dict[str, TopicInfo]:
         def describe() -> dict[str, TopicInfo]:
             found = {}
@@ -84,7 +84,7 @@ class KafkaStore:
                     raise error({topic["name"]})
             return found
 
-        return with_retries("describe the topics", describe)
+        return self.ask("describe the topics", describe)
 
     def settings(self, names: Collection[str]) -> dict[str, dict[str, str]] | None:
         """Of each topic; empty where an ACL forbids it. None if the service has no call for it."""
@@ -92,7 +92,7 @@ class KafkaStore:
             return None
         if not (resources := [ConfigResource("topic", name) for name in names]):
             return {}
-        described = with_retries(
+        described = self.ask(
             "read the topics' settings", lambda: self.admin.describe_configs(resources, config_filter="all")
         )
         return {name: _values(described["topic"][name]) for name in names}
@@ -104,7 +104,7 @@ class KafkaStore:
             for name, (partitions, replicas, settings) in topics.items()
         }
 
-        def ask() -> dict[str, Creation]:
+        def create() -> dict[str, Creation]:
             answers = {}
             for each in self.admin.create_topics(wanted, validate_only=dry_run, raise_errors=False)["topics"]:
                 error = errors.for_code(each["error_code"])
@@ -113,10 +113,10 @@ class KafkaStore:
                 answers[each["name"]] = Creation(error, each["error_message"], _values(each.get("configs")))
             return answers
 
-        return with_retries(f"create {', '.join(topics)}", ask)
+        return self.ask(f"create {', '.join(topics)}", create)
 
     def broker_count(self) -> int:
-        return with_retries("describe the cluster", lambda: probing.broker_count(self.admin))
+        return self.ask("describe the cluster", lambda: probing.broker_count(self.admin))
 
     def supports(self, call: str) -> bool:
         return probing.supports(self.admin, call)
@@ -125,7 +125,7 @@ class KafkaStore:
         """Raises if the coordinator would turn a worker away. The group does not notice."""
         group, session_ms = self.kafka.group, int(self.kafka.session_timeout.total_seconds() * 1000)
 
-        def ask() -> None:
+        def join() -> None:
             try:
                 probing.try_joining(self.admin, group, session_ms, RoundRobinPartitionAssignor.name)
             except errors.InconsistentGroupProtocolError:
@@ -133,7 +133,7 @@ class KafkaStore:
                     f"Another application is using group {group}. Choose another kafka.group."
                 ) from None
 
-        self._ask_coordinator(f"join group {group}", ask)
+        self.ask(f"join group {group}", join)
 
     def starts(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         return self._offsets(partitions, OffsetSpec.EARLIEST)
@@ -162,19 +162,13 @@ class KafkaStore:
                 if error is not errors.NoError:
                     raise error
 
-        self._ask_coordinator(f"set the offsets of group {self.kafka.group}", alter)
+        self.ask(f"set the offsets of group {self.kafka.group}", alter)
 
     def commits(self) -> dict[Partition, Commit]:
         group = self.kafka.group
-        offsets = self._ask_coordinator(
-            f"read the offsets of group {group}", lambda: self.admin.list_group_offsets(group)
-        )
-        committed = offsets[group].items()
-        return {
-            Partition(*at): Commit(each.offset, each.metadata or "")
-            for at, each in committed
-            if each.offset >= 0
-        }
+        offsets = self.ask(f"read the offsets of group {group}", lambda: self.admin.list_group_offsets(group))
+        committed = ((at, each) for at, each in offsets[group].items() if each.offset >= 0)
+        return {Partition(*at): Commit(each.offset, each.metadata or "") for at, each in committed}
 
     def read(self, partition: Partition, start: int) -> Iterator[Record]:
         end, reader, at = self.ends([partition])[partition], self._reader, TopicPartition(*partition)
@@ -195,7 +189,7 @@ class KafkaStore:
     def trim(self, partition: Partition, before: int) -> None:
         if before:
             doing = f"delete old records from {partition.topic}"
-            with_retries(doing, lambda: self.admin.delete_records({TopicPartition(*partition): before}))
+            self.ask(doing, lambda: self.admin.delete_records({TopicPartition(*partition): before}))
 
     def group_is_live(self, group: str) -> bool:
         return bool(self.describe_group(group)["members"])
@@ -209,17 +203,7 @@ class KafkaStore:
                 raise errors.NotCoordinatorError
             return description
 
-        return self._ask_coordinator(f"describe group {group}", describe)
-
-    def _ask_coordinator(self, doing: str, call: Callable[[], _Result]) -> _Result:
-        def attempt() -> _Result:
-            try:
-                return call()
-            except errors.KafkaError:
-                consuming.forget_coordinators(self.admin)
-                raise
-
-        return with_retries(doing, attempt)
+        return self.ask(f"describe group {group}", describe)
 
     @cached_property
     def _reader(self) -> KafkaConsumer:
@@ -240,5 +224,5 @@ class KafkaStore:
     ) -> dict[Partition, int]:
         wanted = {TopicPartition(*partition): which for partition in partitions}
         doing = f"list the offsets of {', '.join(sorted({partition.topic for partition in partitions}))}"
-        found = with_retries(doing, lambda: self.admin.list_partition_offsets(wanted)) if wanted else {}
+        found = self.ask(doing, lambda: self.admin.list_partition_offsets(wanted)) if wanted else {}
         return {Partition(*at): each.offset for at, each in found.items()}

@@ -7,7 +7,7 @@ from kafka import errors
 
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.core.errors import BanditError
-from bandit_worker.log.kafka.store import BROKEN_RULES, Creation, KafkaStore, NewTopic, with_retries
+from bandit_worker.log.kafka.store import BROKEN_RULES, Creation, KafkaStore, NewTopic
 
 _LEAST_MESSAGE_BYTES = 1_000_000
 _SIZE = "max.message.bytes"
@@ -76,7 +76,7 @@ def create_topics(store: KafkaStore, plans: dict[str, TopicPlan], dry_run: bool 
     _raise_refusals(missing, store.create(requests, dry_run=True), requests)
     if not dry_run:
         _raise_refusals(missing, store.create(requests), requests)
-        with_retries("start the new topics", lambda: store.admin.wait_for_topics(list(missing)))
+        store.ask("start the new topics", lambda: store.admin.wait_for_topics(list(missing)))
     dropped = {
         key for name, plan in missing.items() for key in plan.optional.keys() - requests[name].settings
     }
@@ -195,7 +195,7 @@ def missing_permissions(store: KafkaStore, source_topics: Collection[str]) -> It
     needs[kafka.status_topic].remove("DELETE")
     needs |= {kafka.policies_topic: {"READ", "WRITE"}, kafka.dead_letters_topic: {"WRITE"}}
     allowed = {}
-    for topic in with_retries("describe the topics", lambda: store.admin.describe_topics(list(needs))):
+    for topic in store.ask("describe the topics", lambda: store.admin.describe_topics(list(needs))):
         # Kafka answers also for a topic that does not exist yet.
         allowed[f"topic {topic['name']}"] = (needs[topic["name"]], topic.get("authorized_operations"))
     group = store.describe_group(kafka.group)
