@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
 from http.client import HTTPException
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 from urllib.error import URLError
 from urllib.parse import quote
 from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, ProxyHandler, Request
@@ -27,6 +27,8 @@ _LAST_ID = (1 << 31) - 1
 _NOT_FOUND_CODES = (40401, 40402, 40403)  # a subject, a version, a schema
 _NOT_FOUND_NAMES = re.compile("(Artifact|Content|Version|Group)NotFoundException")
 _Reply = TypeVar("_Reply")
+_Reference = tuple[str, Callable[[], "_Document"]]
+"""A name, and how to fetch what it names."""
 
 
 class _NoSchemaError(Exception):
@@ -40,7 +42,7 @@ class _NoRouteError(RegistryError):
 class _Document(NamedTuple):
     format: SchemaFormat
     text: str
-    references: list[tuple[str, Callable[[], "_Document"]]]
+    references: list[_Reference]
 
 
 class _SubjectVersion(msgspec.Struct):
@@ -95,17 +97,14 @@ class RegistryClient:
             return self._artifact(f"ids/{'globalIds' if self._version == 'v2' else 'contentIds'}/{key}")
         if kind == "id":
             return self._subject(f"schemas/ids/{key}")
-        ask = (
-            partial(self._subject, f"schemas/guids/{key}")
-            if kind == "guid"
-            else partial(self._artifact, f"ids/{kind}s/{key}")
-        )
+        ask, folder = (self._subject, "schemas") if kind == "guid" else (self._artifact, "ids")
+        path = f"{folder}/{kind}s/{key}"
         try:
-            return ask()
+            return ask(path)
         except _NoRouteError:
             self.probe()
         try:  # it is a registry, so it was either away for a moment or has no ids of this kind
-            return ask()
+            return ask(path)
         except _NoRouteError:
             raise _NoSchemaError(f"is of a kind that the registry at {self._config.url} lacks") from None
 
@@ -126,28 +125,22 @@ class RegistryClient:
 
     def _subject(self, path: str) -> _Document:
         reply = self._get_json(f"{self._config.url}/{path}", _ConfluentSchema)
-        paths = {
+        references = list[_Reference]()
+        for each in reply.references or ():
             # A subject that was deleted is still there for the records that need it.
-            each.name: f"subjects/{quote(each.subject, safe='')}/versions/{each.version}?deleted=true"
-            for each in reply.references or ()
-        }
-        references = [(name, partial(self._subject, path)) for name, path in paths.items()]
-        formats: dict[str | None, SchemaFormat] = {"AVRO": "AVRO", "PROTOBUF": "PROTOBUF", "JSON": "JSON"}
-        return _Document(
-            formats.get(reply.schema_type) or _format_of(reply.schema), reply.schema, [*references]
-        )
+            inner = f"subjects/{quote(each.subject, safe='')}/versions/{each.version}?deleted=true"
+            references.append((each.name, partial(self._subject, inner)))
+        stated = [each for each in get_args(SchemaFormat) if each == reply.schema_type]
+        return _Document(stated[0] if stated else _format_of(reply.schema), reply.schema, references)
 
-    def _artifact(self, path: str, content: str = "") -> _Document:
-        url, references = f"{self._apicurio}/{path}", list[tuple[str, Callable[[], _Document]]]()
+    def _artifact(self, path: str) -> _Document:
+        url, references = f"{self._apicurio}/{path}", list[_Reference]()
+        content = "/content" if self._version == "v3" and path.startswith("groups/") else ""
         text = self._get(url + content).decode(errors="replace")
         for each in self._get_json(f"{url}/references", list[_ArtifactVersion]):
-            parts = (
-                quote(part, safe="") for part in (each.group_id or "default", each.artifact_id, each.version)
-            )
-            inner = "groups/{}/artifacts/{}/versions/{}".format(*parts)
-            references.append(
-                (each.name, partial(self._artifact, inner, "/content" * (self._version == "v3")))
-            )
+            parts = (each.group_id or "default", each.artifact_id, each.version)
+            inner = "groups/{}/artifacts/{}/versions/{}".format(*(quote(part, safe="") for part in parts))
+            references.append((each.name, partial(self._artifact, inner)))
         return _Document(_format_of(text), text, references)
 
     def _get_json(self, url: str, kind: type[_Reply]) -> _Reply:
@@ -166,9 +159,8 @@ class RegistryClient:
             return body
         if status == HTTPStatus.NOT_FOUND:
             error = _as_object(body)
-            if error.get("error_code") in _NOT_FOUND_CODES or _NOT_FOUND_NAMES.fullmatch(
-                str(error.get("name"))
-            ):
+            code, name = error.get("error_code"), str(error.get("name"))
+            if code in _NOT_FOUND_CODES or _NOT_FOUND_NAMES.fullmatch(name):
                 raise _NoSchemaError(f"is not in the registry at {self._config.url}")
             raise self._no_registry()
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
@@ -185,12 +177,11 @@ class RegistryClient:
         try:
             # With no handler of redirects, the password goes to this url alone.
             opener, request = OpenerDirector(), Request(url, headers={"Accept": "*/*"})
-            is_secure = url.startswith("https:")
-            opener.add_handler(
-                HTTPSHandler(context=tls_context("registry", config)) if is_secure else HTTPHandler()
-            )
-            if is_secure:  # a proxy only tunnels these, and sees nothing
-                opener.add_handler(ProxyHandler())
+            if url.startswith("https:"):
+                opener.add_handler(HTTPSHandler(context=tls_context("registry", config)))
+                opener.add_handler(ProxyHandler())  # a proxy only tunnels these, and sees nothing
+            else:
+                opener.add_handler(HTTPHandler())
             if password := read_secret("registry.password", config.password, config.password_file):
                 pair = b64encode(f"{config.username}:{password}".encode()).decode()
                 request.add_header("Authorization", f"Basic {pair}")
@@ -206,12 +197,10 @@ class RegistryClient:
         except ConfigError as error:
             raise RegistryError(str(error)) from None
         except (OSError, HTTPException) as error:
-            reason = (
-                (error.reason if isinstance(error, URLError) else error)
-                if isinstance(error, OSError)
-                else "it does not speak HTTP"
-            )
-            reason = getattr(reason, "strerror", None) or reason
+            cause = error.reason if isinstance(error, URLError) else error
+            reason = getattr(cause, "strerror", None) or cause
+            if not isinstance(error, OSError):
+                reason = "it does not speak HTTP"
             raise RegistryError(
                 f"Cannot reach the schema registry at {config.url}: {reason}. "
                 "Check that it is up, and the url and TLS settings in [registry]."

@@ -30,9 +30,8 @@ class SchemaCache:
 
     @classmethod
     def of(cls, config: RegistryConfig, clock: Clock) -> "SchemaCache":
-        from bandit_worker.log.registry import (
-            RegistryClient,
-        )  # only here, since most workers have no registry
+        # Only here, since most workers have no registry.
+        from bandit_worker.log.registry import RegistryClient
 
         return cls(RegistryClient(config).fetch, clock)
 
