@@ -11,6 +11,8 @@ from bandit_worker.config.durations import Duration
 from bandit_worker.config.tls import TlsConfig
 
 TopicName = Annotated[str, StringConstraints(pattern=r"^[a-zA-Z0-9._-]{1,230}$")]
+_Protocol = Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"]
+_Mechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM"]
 _UPPER_CASE = BeforeValidator(lambda text: text.upper() if isinstance(text, str) else text)
 
 
@@ -28,15 +30,8 @@ class KafkaConfig(TlsConfig):
     session_timeout: Duration = timedelta(seconds=10)
     """How long a silent worker keeps its partitions."""
 
-    security_protocol: Annotated[Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"], _UPPER_CASE] = (
-        "PLAINTEXT"
-    )
-    sasl_mechanism: (
-        Annotated[
-            Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM"], _UPPER_CASE
-        ]
-        | None
-    ) = None
+    security_protocol: Annotated[_Protocol, _UPPER_CASE] = "PLAINTEXT"
+    sasl_mechanism: Annotated[_Mechanism, _UPPER_CASE] | None = None
     sasl_username: str | None = None
     sasl_password: SecretStr | None = None
     sasl_password_file: Path | None = None
@@ -80,9 +75,8 @@ class KafkaConfig(TlsConfig):
     @field_validator("bootstrap_servers", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _host_port_pairs(cls, servers: object) -> str:
-        pairs = [
-            str(each).strip() for each in (servers if isinstance(servers, list) else str(servers).split(","))
-        ]
+        listed = servers if isinstance(servers, list) else str(servers).split(",")
+        pairs = [str(each).strip() for each in listed]
         found = [re.fullmatch(r"(?:[\w.-]+|\[[\w:.%]+\])(?::(\d{1,5}))?", pair) for pair in pairs]
         if not found or not all(match and int(match[1] or 0) < 65536 for match in found):
             raise ValueError('write host:port pairs without a scheme, as in "kafka-1:9092,kafka-2:9092"')

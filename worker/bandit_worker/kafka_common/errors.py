@@ -1,5 +1,6 @@
 """Turns kafka-python's errors into ones that say what to do."""
 
+import re
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from bandit_worker.core.errors import BanditError, LogError
 CONNECT_TIMEOUT_MS = 5_000
 REQUEST_TIMEOUT_MS = 10_000
 TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
-_ACL_REMEDY = "Grant the ACLs listed in docs/kafka.md."
+_HANGING_UP = re.compile("disconnected|Handshake failed|reset|InvalidReceive|IllegalSasl")
 
 
 class NotAuthorizedError(BanditError):
@@ -54,10 +55,7 @@ def why_not_connected(kafka: KafkaConfig, causes: list[Exception]) -> BanditErro
         )
     if "ALERT" in text and "CERTIFICATE" in text:
         return BanditError(f"{where} wants a client certificate that it trusts. Check kafka.ssl_certfile.")
-    if any(isinstance(cause, ssl.SSLError | BrokenPipeError) for cause in causes) or any(
-        sign in text
-        for sign in ("disconnected", "Handshake failed", "reset", "InvalidReceive", "IllegalSasl")
-    ):
+    if _HANGING_UP.search(text) or any(isinstance(cause, ssl.SSLError | BrokenPipeError) for cause in causes):
         return LogError(
             f"{where} hung up. Check that it is a broker's listener for {kafka.security_protocol} "
             "(kafka.security_protocol), and whether it wants a client certificate."
@@ -80,7 +78,7 @@ def explained(doing: str) -> Iterator[None]:
             resource = kind.removesuffix("AuthorizationFailedError").lower()
             raise NotAuthorizedError(
                 f"Not authorized to {doing}: an ACL on the {' '.join([resource, *named])} is missing. "
-                f"{_ACL_REMEDY}"
+                "Grant the ACLs listed in docs/kafka.md."
             ) from None
         if isinstance(error, TOO_LARGE):
             raise TooLargeError(

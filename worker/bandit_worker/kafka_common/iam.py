@@ -47,11 +47,8 @@ class IamTokenProvider(AbstractTokenProvider):  # type: ignore[misc]
             # A role's credentials renew themselves. Others are read afresh, in case they were replaced.
             if not isinstance(self._credentials, RefreshableCredentials):
                 session, named = self._new_session(), _REGION_IN_HOST.search(self._servers)
-                self._region = (
-                    named[1]
-                    if named
-                    else os.environ.get("AWS_REGION") or session.get_config_variable("region")
-                )
+                region = named[1] if named else os.environ.get("AWS_REGION")
+                self._region = region or session.get_config_variable("region")
                 self._credentials = session.get_credentials()
             current = self._credentials and self._credentials.get_frozen_credentials()
         except Exception as error:

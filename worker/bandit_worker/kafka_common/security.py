@@ -1,15 +1,16 @@
-"""The client options that sign in to a cluster. Secrets are read afresh for each connection."""
+"""TLS, and the options that sign in to a cluster. Files and secrets are read afresh for each connection."""
 
 import pkgutil
+import ssl
 from typing import Any
 
 from kafka.net.sasl.oauth import AbstractTokenProvider
 
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.config.secrets import read_secret
+from bandit_worker.config.tls import TlsConfig
 from bandit_worker.core.errors import ConfigError
 from bandit_worker.kafka_common.iam import IamTokenProvider
-from bandit_worker.kafka_common.tls import tls_context
 
 
 class _TokenProvider(AbstractTokenProvider):  # type: ignore[misc]
@@ -41,14 +42,36 @@ def _token_provider(kafka: KafkaConfig) -> AbstractTokenProvider | None:
     return None
 
 
+def tls_context(table: str, tls: TlsConfig) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=tls.ssl_cafile)
+    except OSError as error:
+        raise ConfigError(
+            f"{table}.ssl_cafile: cannot use {tls.ssl_cafile} as PEM: {error.strerror}."
+        ) from None
+    # Python 3.13 began to refuse certificates that Kafka's own clients accept, such as those of Strimzi,
+    # which have no Authority Key Identifier. The chain and the host name are still verified.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    if tls.ssl_certfile:
+        # Never None, which would make OpenSSL ask for it on the terminal.
+        password = read_secret(f"{table}.ssl_password", tls.ssl_password, tls.ssl_password_file) or ""
+        try:
+            context.load_cert_chain(tls.ssl_certfile, tls.ssl_keyfile, password)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot use the certificate {tls.ssl_certfile}: {error.strerror}. "
+                "Check ssl_certfile, ssl_keyfile (both PEM) and ssl_password."
+            ) from None
+    return context
+
+
 def security_options(kafka: KafkaConfig) -> dict[str, Any]:
+    password = read_secret("kafka.sasl_password", kafka.sasl_password, kafka.sasl_password_file)
     return {
         "security_protocol": kafka.security_protocol,
         "ssl_context": tls_context("kafka", kafka) if "SSL" in kafka.security_protocol else None,
         "sasl_mechanism": "OAUTHBEARER" if kafka.sasl_mechanism == "AWS_MSK_IAM" else kafka.sasl_mechanism,
         "sasl_plain_username": kafka.sasl_username,
-        "sasl_plain_password": read_secret(
-            "kafka.sasl_password", kafka.sasl_password, kafka.sasl_password_file
-        ),
+        "sasl_plain_password": password,
         "sasl_oauth_token_provider": _token_provider(kafka),
     }

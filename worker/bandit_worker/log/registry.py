@@ -20,7 +20,7 @@ from bandit_worker.config.secrets import read_secret
 from bandit_worker.core.errors import ConfigError, RegistryError
 from bandit_worker.core.limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_REFERENCES
 from bandit_worker.core.schemas import Schema, SchemaFormat, SchemaId
-from bandit_worker.kafka_common.tls import tls_context
+from bandit_worker.kafka_common.security import tls_context
 
 TIMEOUT_S = 10
 _LAST_ID = (1 << 31) - 1
