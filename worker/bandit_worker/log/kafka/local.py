@@ -55,9 +55,8 @@ def free_ports(count: int) -> list[int]:
 
 
 def new_cluster_id() -> str:
-    return (
-        "A" + base64.urlsafe_b64encode(uuid.uuid4().bytes).decode()[1:22]
-    )  # a leading "-" reads as an option
+    # A leading "-" reads as an option.
+    return "A" + base64.urlsafe_b64encode(uuid.uuid4().bytes).decode()[1:22]
 
 
 def kafka_jars(artifact: str = "kafka_2.13", version: str = KAFKA_VERSION) -> Path:
@@ -106,6 +105,7 @@ class LocalKafka:
             "log.dirs": (folder / "data").absolute().as_posix(),
             **(settings or {}),
         }
+        self._log_file = folder / "kafka.log"
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -141,14 +141,8 @@ class LocalKafka:
         with self._log_file.open("wb") as log:
             if "process.roles" in self.settings and not (self.folder / "data" / "meta.properties").exists():
                 format_storage = ["kafka.tools.StorageTool", "format", "-t", cluster_id or new_cluster_id()]
-                command = [
-                    *java,
-                    "-XX:TieredStopAtLevel=1",
-                    *format_storage,
-                    "-c",
-                    str(properties),
-                    *format_options,
-                ]
+                format_storage += ["-c", str(properties), *format_options]
+                command = [*java, "-XX:TieredStopAtLevel=1", *format_storage]
                 if subprocess.run(command, stdout=log, stderr=log, check=False).returncode:
                     raise self._failure()
             self._process = subprocess.Popen([*java, "kafka.Kafka", str(properties)], stdout=log, stderr=log)
@@ -176,10 +170,6 @@ class LocalKafka:
         if self._process:
             self._process.kill()
             self._process.wait()
-
-    @property
-    def _log_file(self) -> Path:
-        return self.folder / "kafka.log"
 
     def _failure(self) -> NoLocalKafkaError:
         ending = "\n".join(self._log_file.read_text(errors="replace").splitlines()[-8:])
