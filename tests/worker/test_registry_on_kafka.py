@@ -23,10 +23,9 @@ from bandit_worker.config.registry import RegistryConfig
 from bandit_worker.core.errors import RegistryError
 from bandit_worker.log.registry import RegistryClient
 from bandit_worker.messages.dead_letter import DeadLetter
-from bandit_worker.offline.recordings.bounds import Bounds
 from bandit_worker.offline.recordings.play import play
 from bandit_worker.offline.recordings.readers.topics import open_topics
-from bandit_worker.offline.recordings.record import record
+from bandit_worker.offline.recordings.record import Bounds, record
 from bandit_worker.offline.replay import Replay
 from bandit_worker.pipeline.ingest.codecs.protobuf_compiler import compile_texts
 from bandit_worker.worker.checkup.cluster import run_checks

@@ -6,11 +6,10 @@ import pytest
 
 from bandit_worker import BanditError, Config
 from bandit_worker.log.ports import Partition, TopicInfo
-from bandit_worker.offline.recordings.bounds import Bounds
 from bandit_worker.offline.recordings.deploy import deploy_replay
 from bandit_worker.offline.recordings.folder import open_recording
 from bandit_worker.offline.recordings.play import play
-from bandit_worker.offline.recordings.record import record
+from bandit_worker.offline.recordings.record import Bounds, record
 from bandit_worker.offline.replay import Replay
 from bandit_worker.worker.stalls import STALLED_AFTER_S
 from tests.support.memory_log import MemoryClient

@@ -10,11 +10,10 @@ from bandit_worker import BanditError
 from bandit_worker.log.ports import Partition
 from bandit_worker.offline.recordings import deploy as deploying
 from bandit_worker.offline.recordings import record as recording
-from bandit_worker.offline.recordings.bounds import Bounds
 from bandit_worker.offline.recordings.folder import open_recording
 from bandit_worker.offline.recordings.play import play
 from bandit_worker.offline.recordings.readers.topics import open_topics
-from bandit_worker.offline.recordings.record import record
+from bandit_worker.offline.recordings.record import Bounds, record
 from bandit_worker.offline.replay import Replay
 from tests.support.deployment import cli, eventually
 from tests.support.recordings import replay

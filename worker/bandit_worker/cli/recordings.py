@@ -8,7 +8,6 @@ from bandit_worker.cli.outputs import check_writable
 from bandit_worker.cli.progress import ProgressDisplay
 from bandit_worker.cli.text import print_status, printable
 from bandit_worker.config import Config
-from bandit_worker.offline.recordings.bounds import Bounds
 from bandit_worker.offline.recordings.deploy import check_deployable, deploy_replay
 from bandit_worker.offline.recordings.folder import open_recording
 from bandit_worker.offline.recordings.importers.dsjson import import_dsjson
@@ -16,7 +15,7 @@ from bandit_worker.offline.recordings.importers.obd import import_obd
 from bandit_worker.offline.recordings.joined import RowCollector, wanted_features
 from bandit_worker.offline.recordings.play import play
 from bandit_worker.offline.recordings.readers.topics import open_topics
-from bandit_worker.offline.recordings.record import record
+from bandit_worker.offline.recordings.record import Bounds, record
 from bandit_worker.offline.replay import Replay
 from bandit_worker.worker.warm_up import keep_freed_memory
 

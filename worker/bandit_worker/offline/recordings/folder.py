@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,11 @@ from bandit_worker.core.schemas import FindSchemas
 from bandit_worker.messages.events import STREAMS
 from bandit_worker.offline.progress import OnProgress, ignore_progress
 from bandit_worker.offline.recordings.metadata import SHARED, Metadata
-from bandit_worker.offline.recordings.readers import tables
+from bandit_worker.offline.recordings.readers.columns import Columns
 from bandit_worker.offline.recordings.readers.files import find_file, kind_of
 from bandit_worker.offline.recordings.readers.lines import read_json_events
 from bandit_worker.offline.recordings.readers.parts import read_parts
+from bandit_worker.offline.recordings.readers.tables import read_csv, read_parquet
 from bandit_worker.offline.recordings.schemas import schemas_of
 from bandit_worker.pipeline.formats.inputs import (
     CLICKS_TOPIC,
@@ -99,9 +101,7 @@ def _readers(config: Config, held: Collection[str], roles: Mapping[str, str]) ->
 
 
 def _unread(config: Config, readers: Mapping[str, tuple[str, ...]]) -> str | None:
-    return next(
-        (name for name in config.mappings if not any(name in each for each in readers.values())), None
-    )
+    return next((name for name in config.mappings if name not in chain(*readers.values())), None)
 
 
 def open_recording(config: Config, folder: Path, on_progress: OnProgress = ignore_progress) -> Recording:
@@ -148,6 +148,5 @@ def _read_file(
 ) -> Iterator[Records]:
     if kind_of(path) == "lines":
         return read_json_events(path, on_progress)
-    return (tables.read_csv if kind_of(path) == "csv" else tables.read_parquet)(
-        path, config, mappings, on_progress
-    )
+    read = read_csv if kind_of(path) == "csv" else read_parquet
+    return read(path, Columns(config, mappings), on_progress)

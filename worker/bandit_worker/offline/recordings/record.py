@@ -1,24 +1,39 @@
 """Copies the topics to disk."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import polars as pl
 
 from bandit_worker.config import Config
+from bandit_worker.config.durations import parse_duration
 from bandit_worker.core.errors import BanditError
+from bandit_worker.core.units import EPOCH
 from bandit_worker.log.kafka.reader import BatchReader
 from bandit_worker.log.kafka.store import KafkaStore
 from bandit_worker.log.ports import Partition
+from bandit_worker.messages.timestamps import parse_timestamp
 from bandit_worker.offline.progress import OnProgress, ignore_progress
-from bandit_worker.offline.recordings.bounds import Bounds, plan_recording
 from bandit_worker.offline.recordings.metadata import METADATA_FILE, POLICIES, Metadata, TopicSpan
 from bandit_worker.offline.recordings.readers.parts import as_frame, find_parts, write_part
 from bandit_worker.offline.recordings.readers.topics import SpanReader, partitions_of, topic_spans
 from bandit_worker.offline.recordings.schemas import SchemaRecorder
 from bandit_worker.pipeline.ingest.records import Records
 
+_OFFSETS = re.compile(r"(?:([\w.-]+)(?::(\d+))?=)?(\d*)\.\.(\d*)")
 PART_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Which offsets `record` is asked for."""
+
+    since: str | None = None
+    until: str | None = None
+    offsets: Sequence[str] = ()
 
 
 def record(
@@ -32,7 +47,7 @@ def record(
         raise BanditError(f"{folder} is not empty, and `record` did not make it. Choose another folder.")
     with KafkaStore(config.kafka) as store:
         held = topic_spans(config, store, with_policies=True)
-        metadata = plan_recording(store, held, bounds)
+        metadata = _plan(store, held, bounds)
     if not is_new:
         metadata = _resumed(Metadata.read(folder), metadata, folder)
     todo = _remaining(metadata, held, folder)
@@ -46,9 +61,8 @@ def record(
             (folder / role).mkdir(exist_ok=True)
             for partition in partitions_of(topic):
                 start, end = todo[partition]
-                chunks = (
-                    reader.read(partition) if role == POLICIES else schemas.passing(reader.read(partition))
-                )
+                chunks = reader.read(partition)
+                chunks = chunks if role == POLICIES else schemas.passing(chunks)
                 for offset in _copy(chunks, folder / role, partition.partition, start, end):
                     on_progress("Recording", (done + offset - start) / total)
                 done += end - start
@@ -69,6 +83,55 @@ def _copy(chunks: Iterator[Records], folder: Path, partition: int, start: int, e
         yield reached
     if start < end:
         write_part(folder, partition, start, end, frames)
+
+
+def _time_ms(flag: str, text: str) -> int:
+    try:
+        is_age = text[-1:] in "smhd"
+        moment = datetime.now(UTC) - parse_duration(text) if is_age else parse_timestamp(text)
+    except ValueError:
+        raise BanditError(
+            f"{flag} is {text!r}. Give a time such as 2027-01-02T09:00Z, or an age such as 7d."
+        ) from None
+    return (moment - EPOCH) // timedelta(milliseconds=1)
+
+
+def _plan(store: KafkaStore, held: dict[str, TopicSpan], bounds: Bounds) -> Metadata:
+    spans = partitions_of(*held.values())
+    # The policy that was in force at the start was published before it, so all earlier ones are kept.
+    names = [topic.name for role, topic in held.items() if role != POLICIES]
+    inputs = [at for at in spans if at.topic in names]
+
+    def narrow(at: Partition, first: int = 0, after: int = 2**63) -> None:
+        start, end = spans[at]
+        start = min(max(start, first), end)
+        spans[at] = (start, max(min(end, after), start))
+
+    since = _time_ms("--since", bounds.since) if bounds.since else None
+    until = _time_ms("--until", bounds.until) if bounds.until else None
+    if since is not None and until is not None and since >= until:
+        raise BanditError("--since must be before --until.")
+    for at, offset in store.offsets_at(inputs, since).items() if since is not None else ():
+        narrow(at, first=offset)
+    for at, offset in store.offsets_at(list(spans), until).items() if until is not None else ():
+        narrow(at, after=offset)
+    ends_together = True
+    for text in bounds.offsets:
+        if not (match := _OFFSETS.fullmatch(text)) or int(match[3] or 0) > int(match[4] or 2**63):
+            raise BanditError(f"--offsets is {text!r}. Write FIRST..END, as in 100..200 or clicks:0=100..")
+        chosen = [
+            at for at in inputs if match[1] in (None, at.topic) and match[2] in (None, str(at.partition))
+        ]
+        if not chosen:
+            raise BanditError(f"--offsets {text} names no partition of {' or '.join(names)}.")
+        for at in chosen:
+            narrow(at, int(match[3] or 0), int(match[4] or 2**63))
+        ends_together &= not match[4]
+    topics = {
+        role: topic.model_copy(update={"offsets": [spans[at] for at in partitions_of(topic)]})
+        for role, topic in held.items()
+    }
+    return Metadata(source="Kafka", topics=topics, ends_together=ends_together, finished=False)
 
 
 def _resumed(before: Metadata, wanted: Metadata, folder: Path) -> Metadata:

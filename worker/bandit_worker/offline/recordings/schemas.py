@@ -42,9 +42,8 @@ class SchemaRecorder:
             for role, topic in metadata.inputs.items():
                 for number in range(len(topic.offsets)):
                     if parts := find_parts(folder / role, number):
-                        for records in read_parts(
-                            folder / role, topic.name, number, parts[0][0], parts[-1][1]
-                        ):
+                        start, end = parts[0][0], parts[-1][1]
+                        for records in read_parts(folder / role, topic.name, number, start, end):
                             self._add(records)
             self._kept.write(folder)
             self._is_kept = True

@@ -203,12 +203,8 @@ class _Converter:
     def _convert(self, line: bytes) -> tuple[_ImpressionLine, float]:
         decision, (names, eligible), features = _parse(line)
         numbers, probabilities, chosen = decision.actions, decision.probabilities, decision.choice
-        if (
-            len(numbers) != len(probabilities)
-            or min(numbers) < 1
-            or max(numbers) > len(names)
-            or not 0 <= chosen < len(names)
-        ):
+        are_offered = min(numbers) >= 1 and max(numbers) <= len(names) and 0 <= chosen < len(names)
+        if len(numbers) != len(probabilities) or not are_offered:
             raise ValueError("a, p, _labelIndex and c._multi do not agree")
         self._mode.update(decision)
         if self._mode.is_apprentice:

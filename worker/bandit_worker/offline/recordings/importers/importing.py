@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,14 +51,10 @@ def write_config(
     lines += [f"arms = {_toml(list(arms))}"] * (len(arms) <= MAX_ARMS)
     for feature, categories in features.items():
         more = declared | {feature: "number" if categories is None else sorted(categories)}
-        try:
-            fits = ExperimentConfig.model_validate({"policy": "lin-ucb", "features": more}).most_arms >= len(
-                arms
-            )
-        except ValueError:
-            fits = False
-        if fits and len(categories or ()) <= MOST_CATEGORIES:
-            declared = more
+        with suppress(ValueError):
+            most_arms = ExperimentConfig.model_validate({"policy": "lin-ucb", "features": more}).most_arms
+            if len(arms) <= most_arms and len(categories or ()) <= MOST_CATEGORIES:
+                declared = more
     lines += ["", f"[experiments.{name}.features]"]
     lines += [f"{_toml(feature)} = {_toml(kind)}" for feature, kind in declared.items()]
     (folder / "bandit.toml").write_text("\n".join(lines) + "\n", "utf-8")

@@ -62,15 +62,13 @@ def _scan(file: Path) -> pl.LazyFrame:
 
 
 def _check(file: Path, log: pl.DataFrame, numbers: pl.DataFrame) -> None:
+    is_probability = numbers["propensity_score"].is_between(0, 1, "right")
     expectations = {
         "timestamp": (log["timestamp"].is_not_null(), "a time"),
         "item_id": (numbers["item_id"] % 1 == 0, "a whole number"),
         "position": (numbers["position"] % 1 == 0, "a whole number"),
         "click": (numbers["click"].is_in([0.0, 1.0]), "0 or 1"),
-        "propensity_score": (
-            numbers["propensity_score"].is_between(0, 1, "right"),
-            "a number above 0 and at most 1",
-        ),
+        "propensity_score": (is_probability, "a number above 0 and at most 1"),
     }
     if log.is_empty():
         raise BanditError(f"{file} has a header but no rows.")
@@ -87,9 +85,8 @@ def _convert(file: Path, rows: pl.LazyFrame, folder: Path, on_progress: OnProgre
     _check(file, log, numbers)
     arm = numbers["item_id"].cast(pl.Int64)
     # The rows have no ids. A prefix keeps different logs apart on one topic.
-    prefix = hashlib.sha256(
-        str(log.head(100).select("timestamp", arm.head(100)).rows()).encode()
-    ).hexdigest()[:8]
+    first_rows = log.head(100).select("timestamp", arm.head(100)).rows()
+    prefix = hashlib.sha256(str(first_rows).encode()).hexdigest()[:8]
     log = log.with_columns(impression_id=pl.format(prefix + "-{}", pl.int_range(pl.len())))
     features = sorted(name for name in log.columns if name.startswith("user_feature_"))
     log.select(

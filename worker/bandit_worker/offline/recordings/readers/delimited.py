@@ -112,9 +112,5 @@ def _cells(frame: pl.DataFrame, named: dict[str, int], separator: str, lines: In
     kept = frame.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
     frame = frame.filter(kept)
     is_ragged = frame.to_series(-1).is_not_null().to_numpy()
-    return CellBlock(
-        frame.select(pl.nth(at).alias(name) for name, at in named.items()),
-        lines[kept.to_numpy()],
-        is_ragged,
-        separator,
-    )
+    frame = frame.select(pl.nth(at).alias(name) for name, at in named.items())
+    return CellBlock(frame, lines[kept.to_numpy()], is_ragged, separator)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from operator import attrgetter
 
 import msgspec
@@ -93,9 +94,7 @@ def _nullable(items: Sequence[bytes | None]) -> Slices:
 
 
 def _kcat_headers(headers: tuple[str | None, ...] | dict[str, str | None] | None) -> bytes:
-    parts = (
-        [part for pair in headers.items() for part in pair] if isinstance(headers, dict) else headers or ()
-    )
+    parts = list(chain(*headers.items())) if isinstance(headers, dict) else headers or ()
     names = ((each or "").encode(errors="replace").decode() for each in parts[::2])
     return encode_headers(zip(names, map(_as_bytes, parts[1::2]), strict=False))
 

@@ -89,12 +89,8 @@ def _quoted(texts: pl.Series) -> pl.Expr:
 def _number_json(number: pl.Expr) -> pl.Expr:
     """NaN is spelled out. As null it would turn a broken reward into the default of 1."""
     is_whole = (number % 1 == 0) & (number.abs() < 2**53)
-    finite = pl.when(is_whole).then(number.cast(pl.Int64, strict=False).cast(pl.String))
-    return (
-        finite.when(number.is_finite())
-        .then(number.cast(pl.String))
-        .otherwise(json_text(number.cast(pl.String)))
-    )
+    whole, text = number.cast(pl.Int64, strict=False).cast(pl.String), number.cast(pl.String)
+    return pl.when(is_whole).then(whole).when(number.is_finite()).then(text).otherwise(json_text(text))
 
 
 def _as_json_types(dtype: pl.DataType | DataTypeClass) -> pl.DataType | DataTypeClass:
@@ -126,9 +122,8 @@ def as_json(cells: pl.Series, uses: Set[Use]) -> pl.Expr:
     cells = cells.cast(_as_json_types(cells.dtype))
     column = pl.lit(cells)
     if cells.dtype.is_float():  # through text, a Float32's 0.1 stays 0.1
-        return _number_json(
-            (column.cast(pl.String) if cells.dtype == pl.Float32 else column).cast(pl.Float64)
-        )
+        exact = column.cast(pl.String) if cells.dtype == pl.Float32 else column
+        return _number_json(exact.cast(pl.Float64))
     if cells.dtype.is_integer():
         return column.cast(pl.String)
     if cells.dtype != pl.String:
@@ -137,11 +132,8 @@ def as_json(cells: pl.Series, uses: Set[Use]) -> pl.Expr:
     if Use.ID in uses and cells.str.ends_with(".0").any():
         column = pl.lit(cells := cells.str.replace(r"^(\d+)\.0$", "${1}"))
     spelled = _quoted(cells)
-    if uses & NUMBER_USES and uses & {
-        Use.TEXT,
-        Use.ID,
-        Use.TIME,
-    }:  # 7 is the same name as "7", but 007 is not
+    if uses & NUMBER_USES and uses & {Use.TEXT, Use.ID, Use.TIME}:
+        # 7 is the same name as "7", but 007 is not.
         spelled = pl.when(column.str.contains(f"^{_WHOLE_NUMBER}$")).then(column).otherwise(spelled)
     elif uses & NUMBER_USES:
         if cells.str.contains(_PLAIN_NUMBER).all():

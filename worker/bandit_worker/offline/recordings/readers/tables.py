@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 
 from bandit_worker.columns.kernel import Ints
-from bandit_worker.config import Config
 from bandit_worker.config.paths import KEY, Keys
 from bandit_worker.core.errors import BanditError
 from bandit_worker.offline.progress import OnProgress
@@ -72,28 +71,21 @@ def _object(leaves: Mapping[Keys, pl.Expr]) -> pl.Expr:
     return pl.concat_str(*pieces, pl.lit("}"))
 
 
-def read_csv(
-    path: Path, config: Config, mappings: tuple[str, ...], on_progress: OnProgress
-) -> Iterator[Records]:
-    columns = Columns(config, mappings)
+def read_csv(path: Path, columns: Columns, on_progress: OnProgress) -> Iterator[Records]:
     choices = ([name] for name in columns.id_names)
     for frame, lines, is_ragged, separator in read_cells(path, *choices, on_progress=on_progress):
         if len(frame):
             yield from _records(path, columns, frame, lines, np.flatnonzero(is_ragged).tolist(), separator)
 
 
-def read_parquet(
-    path: Path, config: Config, mappings: tuple[str, ...], on_progress: OnProgress
-) -> Iterator[Records]:
-    columns = Columns(config, mappings)
+def read_parquet(path: Path, columns: Columns, on_progress: OnProgress) -> Iterator[Records]:
     try:
         with opened(path) as (file, _):
             table = pl.scan_parquet(file.read() if is_compressed(path) else path, glob=False)
         count = table.select(pl.len()).collect().item()
         for start in range(0, count, 8 * _CHUNK_ROWS):
-            for at, frame in enumerate(
-                table.slice(start, 8 * _CHUNK_ROWS).collect().iter_slices(_CHUNK_ROWS)
-            ):
+            block = table.slice(start, 8 * _CHUNK_ROWS).collect()
+            for at, frame in enumerate(block.iter_slices(_CHUNK_ROWS)):
                 numbers = 1 + start + at * _CHUNK_ROWS + np.arange(len(frame))
                 yield from _records(path, columns, frame, numbers)
                 on_progress(f"Reading {path.name}", numbers[-1] / count)
