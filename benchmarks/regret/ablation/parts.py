@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from bandit_worker.bandits.models import adaptive as model
 from bandit_worker.bandits.models.adaptive import (
-    averaging,
     candidates,
     change_detection,
     counts,
@@ -87,8 +86,8 @@ PARTS = {
     "extra-jump-variation": Part("change", prior, "_EXTRA_JUMP_VARIATION", 0),
     "first-level": Part("level", prior.learn_priors, "float(levels[0])", "1"),
     "occam-factor": Part("level", filtering._filter, "0.5 * math.log1p", "0 * math.log1p"),
-    "common-factor": Part("level", averaging.posterior_moments, "- factors * means", "- means"),
-    "prior-mean-variance": Part("steady", averaging.posterior_moments, "shrinkage**2", "0"),
+    "common-factor": Part("level", candidates.posterior_moments, "- factors * means", "- means"),
+    "prior-mean-variance": Part("steady", candidates.posterior_moments, "shrinkage**2", "0"),
     "no-trends-in-weights": Part("smooth", model.fit, ".without_trends()", ""),
     "pending-in-width": Part("delay", model._exploration, " + data.pending", ""),
     "optimism": Part("steady", policy, "_OPTIMISM", 0),

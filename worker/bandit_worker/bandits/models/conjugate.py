@@ -33,11 +33,9 @@ def pooled_moments(seen: Observations) -> PooledMoments:
         if seen.settings.reward == "poisson":
             mean = float(given.mean()) if len(given) else 1.0
             return PooledMoments(mean, mean, 1.0)
-        return (
-            PooledMoments(float(given.mean()), float(np.mean(given**2)) or 1.0, 1.0)
-            if len(given)
-            else PooledMoments(0.0, 1.0, 1.0)
-        )
+        if len(given):
+            return PooledMoments(float(given.mean()), float(np.mean(given**2)) or 1.0, 1.0)
+        return PooledMoments(0.0, 1.0, 1.0)
     mean = float(seen.reward.sum()) / exposure
     # The first few rewards may all be equal; later, rounding limits what can be told.
     least_variance = squares / exposure * max(1 / (1 + exposure) ** 2, 1e-14)

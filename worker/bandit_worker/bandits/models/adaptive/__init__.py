@@ -7,8 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from bandit_worker.bandits.models.adaptive.averaging import posterior_moments
-from bandit_worker.bandits.models.adaptive.candidates import Mixture, fit_candidates
+from bandit_worker.bandits.models.adaptive.candidates import Mixture, fit_candidates, posterior_moments
 from bandit_worker.bandits.models.adaptive.change_detection import forced_exploration
 from bandit_worker.bandits.models.adaptive.counts import Counts, as_counts
 from bandit_worker.bandits.models.adaptive.trajectories import draw_from

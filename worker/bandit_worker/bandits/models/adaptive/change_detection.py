@@ -7,8 +7,7 @@ is the posterior odds of that change. With x = hazard × value × R, the arm ask
 
 import numpy as np
 
-from bandit_worker.bandits.models.adaptive.averaging import FilteredMeans, Moments, filtered_means
-from bandit_worker.bandits.models.adaptive.candidates import Mixture
+from bandit_worker.bandits.models.adaptive.candidates import FilteredMeans, Mixture, Moments, filtered_means
 from bandit_worker.bandits.models.adaptive.counts import Counts
 from bandit_worker.bandits.models.observations import Observations
 from bandit_worker.bandits.models.weighted import weighted_quantile
