@@ -7,12 +7,12 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from bandit_worker import Config
 from bandit_worker.core.errors import LogError
 from bandit_worker.worker.health import LastPublished
-from bandit_worker.worker.monitoring.exposition import render
 from bandit_worker.worker.monitoring.follower import TopicFollower
 from bandit_worker.worker.monitoring.metrics import WorkerCollector
 from tests.support.events import T0, batch
@@ -118,7 +118,7 @@ def test_a_contextual_experiment_has_regret_over_time_and_no_check_of_its_weight
 
 
 def test_promtool_accepts_them_names_stay_text_and_all_are_documented(world, program):
-    text = render(WorkerCollector(world.processes[0].health))
+    text = generate_latest(WorkerCollector(world.processes[0].health))
     subprocess.run([program("promtool"), "check", "metrics"], input=text, check=True)
     samples = [each for family in text_string_to_metric_families(text.decode()) for each in family.samples]
     assert {each.labels["arm"] for each in samples if "arm" in each.labels} == {AWKWARD, "b"}

@@ -1,6 +1,7 @@
 """Every Prometheus series. They are worked out on the scrape's thread, from what the loop left behind."""
 
 import platform
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from itertools import accumulate
@@ -10,6 +11,7 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily as Histogram
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from bandit_worker.core.units import EPOCH, NEVER, SECOND, micros
 from bandit_worker.messages.policy import ArmPolicy, Policy
@@ -17,6 +19,7 @@ from bandit_worker.messages.status import Tally
 from bandit_worker.worker.health import DURATION_EDGES_S, Health, LastPublished
 from bandit_worker.worker.monitoring.selection import arms_for_each, exported_arms
 
+_SAMPLES_BETWEEN_PAUSES, _PAUSE_S = 100, 0.0005
 _DROPPED = ("duplicate", "late", "orphan", "invalid")
 _Kind = type[Gauge] | type[Counter]
 _FOR_EACH_ARM: tuple[tuple[_Kind, str, str, Callable[[ArmPolicy], float]], ...] = (
@@ -31,6 +34,16 @@ _FOR_EACH_ARM: tuple[tuple[_Kind, str, str, Callable[[ArmPolicy], float]], ...] 
 )
 
 
+class _Unhurried(list[Sample]):
+    """After each call into Kafka or NumPy, the loop waits 5 ms for a thread that never lets go of the GIL."""
+
+    def __iter__(self) -> Iterator[Sample]:
+        for number, sample in enumerate(super().__iter__(), 1):
+            yield sample
+            if number % _SAMPLES_BETWEEN_PAUSES == 0:
+                time.sleep(_PAUSE_S)
+
+
 class WorkerCollector(Collector):
     """Only the worker that runs the learner has the counts, so a sum over workers doubles nothing."""
 
@@ -39,6 +52,11 @@ class WorkerCollector(Collector):
         self._build = {"version": version("bandit-worker"), "python": platform.python_version()}
 
     def collect(self) -> Iterator[Metric]:
+        for family in self._families():
+            family.samples = _Unhurried(family.samples)
+            yield family
+
+    def _families(self) -> Iterator[Metric]:
         health, last_published = self._health, self._health.last_published
         build = [(list(self._build.values()), 1)]
         yield _family(Gauge, "build_info", "Always 1.", list(self._build), build)

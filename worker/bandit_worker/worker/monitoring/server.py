@@ -13,12 +13,11 @@ from urllib.parse import parse_qsl
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from bandit_worker.config.root import MetricsConfig
 from bandit_worker.core.errors import BanditError
 from bandit_worker.worker.health import Health
-from bandit_worker.worker.monitoring.exposition import render
 from bandit_worker.worker.monitoring.metrics import WorkerCollector
 from bandit_worker.worker.monitoring.overview import Overview
 
@@ -72,7 +71,7 @@ def monitoring_app(health: Health, overview: Callable[[str], Overview]) -> WSGIA
         if environ["REQUEST_METHOD"] not in ("GET", "HEAD"):
             return HTTPStatus.METHOD_NOT_ALLOWED, b"This port is read-only.\n", "text/plain"
         if path == "/metrics":
-            return HTTPStatus.OK, render(registry), "text/plain; version=0.0.4"
+            return HTTPStatus.OK, generate_latest(registry), "text/plain; version=0.0.4"
         if path == "/status.json":
             find = dict(parse_qsl(environ.get("QUERY_STRING", ""))).get("find", "")
             return HTTPStatus.OK, overview(find).model_dump_json().encode(), "application/json"
@@ -89,9 +88,8 @@ def monitoring_app(health: Health, overview: Callable[[str], Overview]) -> WSGIA
         headers = _HEADERS | {"Content-Type": f"{kind}; charset=utf-8"}
         if "gzip" in environ.get("HTTP_ACCEPT_ENCODING", ""):
             body, headers["Content-Encoding"] = gzip.compress(body, compresslevel=1), "gzip"
-        start_response(
-            f"{status.value} {status.phrase}", [*headers.items(), ("Content-Length", str(len(body)))]
-        )
+        headers["Content-Length"] = str(len(body))
+        start_response(f"{status.value} {status.phrase}", list(headers.items()))
         return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
 
     return app
