@@ -68,7 +68,7 @@ def meaning(config):
     rows = read_back(config, [shown, click])
     assert rows.impressions[["id_low", "id_high"]].tolist() == rows.clicks[["id_low", "id_high"]].tolist()
     return (
-        rows.impressions[["time", "arm", "position", "holdout", "policy_version"]].tolist(),
+        rows.impressions[["time", "arm", "position", "flags", "policy_version"]].tolist(),
         rows.contexts.tolist(),
         rows.clicks[["time", "reward", "refused_by"]].tolist(),
         (rows.clicks["click_id"] != 0).tolist(),

@@ -229,7 +229,7 @@ def test_the_fast_path_agrees_with_pydantic(batch, ascii_only):
             rows, letters = decode(values, stream, config)
             found = rows.clicks[["id_low", "id_high", "time", "click_id", "reward"]].tolist() + [
                 (
-                    *row[["id_low", "id_high", "time", "position", "holdout", "policy_version"]].tolist(),
+                    *row[["id_low", "id_high", "time", "position", "flags", "policy_version"]].tolist(),
                     rows.names[row["arm"]][1],
                 )
                 for row in rows.impressions

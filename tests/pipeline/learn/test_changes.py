@@ -131,8 +131,11 @@ def test_no_setting_but_those_that_start_afresh_changes_what_was_learned():
         "exploration": 3,
         "ridge": 2,
         "batch_size": 10,
+        "watch": {"refund": {}},
+        "control": "b",
+        "sticky": False,
     }
-    others = {"reward", "goal", "policy", "features", "raw_features", "priors"}
+    others = {"reward", "goal", "attribution", "policy", "features", "raw_features", "priors"}
     assert changes.keys() | others == ExperimentConfig.model_fields.keys()
     engine = engine_with(**CONTEXTUAL)
     engine.process(clicks=teach(engine, 0, {"de": "a", "fr": "b"}))

@@ -1,8 +1,16 @@
 """The two input events."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+)
 
 from bandit_worker.core.limits import MAX_ID_LENGTH, MAX_NAME_LENGTH, MAX_POSITION, MAX_REWARD
 from bandit_worker.messages.timestamps import Timestamp
@@ -13,7 +21,6 @@ STREAMS: tuple[Stream, Stream] = ("impressions", "clicks")
 CLICK_METRIC = "click"
 ID_FIELDS = ("impression_id", "unit_id")
 """An event has at least one of them."""
-NO_ID = "impression_id: Field required, unless there is a unit_id"
 ID_PART_SEPARATOR = "\x1f"
 
 
@@ -67,21 +74,27 @@ class _Event(BaseModel):
     model_config = ConfigDict(
         frozen=True,
         use_attribute_docstrings=True,
-        json_schema_extra={"anyOf": [{"required": ["impression_id"]}, {"required": ["unit_id"]}]},
+        json_schema_extra={
+            "anyOf": [
+                {"required": [each], "properties": {each: {"type": ["string", "integer"]}}}
+                for each in ID_FIELDS
+            ]
+        },
     )
 
-    impression_id: Id | None = None
-    """Unique across experiments. An experiment that attributes by unit does not use it."""
     unit_id: UnitId = None
     """The user, device or session."""
+    impression_id: Id | None = Field(default=None, validate_default=True)
+    """Unique across experiments. An experiment that attributes by unit does not use it."""
     timestamp: Timestamp | None = None
     """ISO 8601 (UTC if it has no zone) or Unix time in s, ms, µs or ns. Defaults to the record's time."""
 
-    @model_validator(mode="after")
-    def _check_ids(self) -> Self:
-        if self.impression_id is None and self.unit_id is None:
-            raise ValueError(NO_ID)
-        return self
+    @field_validator("impression_id")
+    @classmethod
+    def _has_an_id(cls, impression_id: str | None, info: ValidationInfo) -> str | None:
+        if impression_id is None and info.data.get("unit_id", "invalid") is None:
+            raise ValueError("Field required, unless there is a unit_id")
+        return impression_id
 
 
 class Impression(_Event):

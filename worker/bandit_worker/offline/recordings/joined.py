@@ -52,7 +52,7 @@ class RowCollector:
             return
         self._names |= rows.names
         columns = {
-            "key": impression_keys(shown),
+            "key": impression_keys(shown, shown["arm"]),
             "timestamp": shown["time"].copy(),
             "arm": shown["arm"].copy(),
             "position": shown["position"].astype(np.int16),
@@ -62,7 +62,9 @@ class RowCollector:
     def finish(self, clicks_until: int | None) -> JoinedRows:
         """Windows that reach past `clicks_until` are marked as open."""
         frame, self._frames = pl.concat(self._frames, rechunk=False), []
-        accepted = np.concatenate(self.ledger.accepted)
+        accepted = self.ledger.accepted(
+            lambda: frame["key"].to_numpy()[np.s_[:] if self.order is None else self.order]
+        )
         if not (self.order is None and accepted.all() and frame["timestamp"].is_sorted()):
             kept = np.flatnonzero(accepted) if self.order is None else self.order[accepted]
             self.order = None
@@ -94,6 +96,7 @@ class RowCollector:
 
 
 def _clicks(credits: Table, keys: pl.Series) -> pl.DataFrame:
+    credits = credits[credits["is_watched"] == 0]
     clicks = pl.DataFrame({name: credits[name].copy() for name in ("impression", "time", "reward")})
     rows = keys.is_in(clicks["impression"].implode()).arg_true()
     clicked = pl.DataFrame({"impression": keys.gather(rows), "row": rows.cast(pl.Int64)})

@@ -20,11 +20,19 @@ from bandit_worker.pipeline.formats.shuffle import (
 INPUT = table_type(
     "input_id", "listed_at", "next_offset", "watermark", "max_event_time", "last_click_time", "is_complete"
 )
-PLACEMENT = table_type("arm", "window", "reward_code", "position", "holdout")
+PLACEMENT = table_type("arm", "window", "reward_code", "position", "flags", "unit_experiment", "watch")
+# Each metric that a placement's `watch` stands for.
+WATCHED = table_type("watch", "reward_code")
 # An impression's `reference` is the number of its placement. A dedup entry's is the low bits of its
 # impression's id, and its `time` may be the bits of an amount.
 STORED_ENTRY = table_type("id_low", "time", "id_high", "expiry_s", "reference", "is_clicked", "is_dedup")
 REFERENCE_BITS = (1 << 29) - 1
+
+# The rows of two journals. A later one with the same `serial` replaces an earlier.
+# An exposure that opened no window. `crossed` is its window's arm if that is another, and else 0.
+REPEAT = table_type("id_low", "id_high", "time", "arm", "flags", "unit_experiment", "crossed", "serial")
+# A click by unit, with the number of windows in which it had each of these outcomes.
+UNIT_CLICK = np.dtype(CLICK_ROW.descr + table_type("accepted", "duplicate", "invalid", "serial").descr)
 
 
 def _no_rows() -> Table:
@@ -50,7 +58,7 @@ ENTRIES = Format[Entries]("entries", Entries)
 
 
 class Checkpoint(msgspec.Struct):
-    """A shard's state at `start`. It may leave out the entries that are as in the checkpoint before it."""
+    """A shard's state at `start`. It may leave out entries and journal rows that are as in the one before."""
 
     start: ShardPosition
     entries: list[bytes] = []
@@ -60,6 +68,9 @@ class Checkpoint(msgspec.Struct):
     letters: list[HeldLetter] = []
     early: list[EarlyImpression] = []
     rules: Rules = {}
+    watched: Table = msgspec.field(default_factory=lambda: np.empty(0, WATCHED))
+    repeats: Table = msgspec.field(default_factory=lambda: np.empty(0, REPEAT))
+    unit_clicks: Table = msgspec.field(default_factory=lambda: np.empty(0, UNIT_CLICK))
 
     # Version 1 stored no entries. It is rebuilt by a silent replay from `start` to `emitted`, after which
     # the state of the future-dated ids, which that replay cannot rebuild, is put in place.
@@ -95,7 +106,7 @@ def entries_from_version_1(table: Table, contexts: Floats) -> Entries:
     entries["reference"] = np.where(entries["is_dedup"], table["arm"] & REFERENCE_BITS, np.arange(len(table)))
     placements["arm"], placements["position"] = table["arm"], table["position"]
     placements["window"] = table["window_ms"] * MILLISECOND
-    placements["reward_code"], placements["holdout"] = flags & 3, flags >> 2 & 1
+    placements["reward_code"], placements["flags"] = flags & 3, flags >> 2 & 1
     return Entries(entries, placements, contexts)
 
 

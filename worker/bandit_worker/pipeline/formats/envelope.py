@@ -22,6 +22,7 @@ _RENAMED_COLUMNS = {
     "caught_up": "is_complete",
     "frontier": "max_event_time",
     "source": "input_id",
+    "holdout": "flags",
 }
 
 

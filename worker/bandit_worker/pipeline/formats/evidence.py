@@ -22,14 +22,15 @@ from bandit_worker.pipeline.formats.envelope import Format, with_columns
 from bandit_worker.pipeline.formats.shuffle import ArmNames, reward_code
 
 # A cell sums the impressions of one arm whose times agree above the lowest `level` bits, or the clicks
-# on those impressions.
-_CELL = ("arm", "reward_code", "position", "holdout", "level", "bucket")
-IMPRESSION_CELL = table_type(*_CELL, "policy_version", "first", "last", "impressions")
+# on those impressions. When a unit's window is withdrawn, all that it added comes again with a minus sign.
+_CELL = ("arm", "reward_code", "position", "flags", "level", "bucket")
+IMPRESSION_CELL = table_type(*_CELL, "policy_version", "first", "last", "impressions", "crossovers")
 # A click takes its impression's whole reward from `before` to `before + reward`, which are in the classes
 # `size_before` and `size`. `square` is what that adds to the whole reward's square. A correction does so too,
 # but is no click: one takes the old amount away, and another adds the new one.
 CLICK_CELL = table_type(
     *_CELL,
+    "is_watched",
     "delay_bin",
     "size_before",
     "size",
@@ -75,8 +76,10 @@ def bucket_level(window: int) -> int:
 
 
 # An impression of a contextual experiment, or a reward on it. `time` is the impression's, and `before`
-# what it had earned until then.
-SAMPLE = table_type("arm", "reward_code", "time", "position", "is_click", floats=("reward", "before"))
+# what it had earned until then. A withdrawn impression is taken back like a reward, so it `is_click` too.
+SAMPLE = table_type(
+    "arm", "reward_code", "time", "position", "is_click", "is_withdrawn", floats=("reward", "before")
+)
 
 
 class Samples(msgspec.Struct):
@@ -109,6 +112,10 @@ class Samples(msgspec.Struct):
         )
 
 
+# What has become of one of a click's two rows. Such a click is in no shard's counts, but the learner's.
+PAIRED_OUTCOME = table_type("pair", "route", "outcome", "is_final")
+
+
 class Evidence(msgspec.Struct, tag="evidence"):
     """All that one shuffle message changed."""
 
@@ -127,6 +134,7 @@ class Evidence(msgspec.Struct, tag="evidence"):
     samples: Samples = msgspec.field(default_factory=Samples.none)
     is_input_complete: bool = msgspec.field(default=True, name="is_caught_up")
     """Whether every input partition had been read to its end."""
+    paired: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIRED_OUTCOME))
 
 
 class Tick(msgspec.Struct, tag="tick"):

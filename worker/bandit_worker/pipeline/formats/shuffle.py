@@ -1,14 +1,15 @@
 """From ingest to the join: one round's rows for one shard."""
 
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 import msgspec
 import numpy as np
 
-from bandit_worker.columns.hashing import hash_text
-from bandit_worker.columns.kernel import Floats, Ints, Table, table_type
+from bandit_worker.columns.hashing import hash_text, scramble
+from bandit_worker.columns.kernel import Floats, Ints, Table, inlined, table_type
 from bandit_worker.config.experiment import ExperimentConfig, Reward
+from bandit_worker.core.units import micros
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.pipeline.formats.envelope import Format, with_columns
@@ -17,8 +18,10 @@ from bandit_worker.pipeline.formats.inputs import InputTopic, inputs_from_versio
 REWARD_CODES: dict[Reward, int] = {reward: code for code, reward in enumerate(get_args(Reward))}
 BERNOULLI = REWARD_CODES["bernoulli"]
 KIND_BITS = 3
-"""The part of a `reward_code` that is in REWARD_CODES. The rest is the key of the metric that is earned."""
-METRIC_BITS = ((1 << 62) - 1) & ~KIND_BITS
+"""The part of a `reward_code` that is in REWARD_CODES. The key of the metric that is earned is above it."""
+PER_UNIT = 1 << 62
+"""Set in the `reward_code` of a goal that is attributed by unit."""
+METRIC_BITS = (PER_UNIT - 1) & ~KIND_BITS
 
 
 def metric_key(name: str) -> int:
@@ -28,7 +31,30 @@ def metric_key(name: str) -> int:
 
 def reward_code(settings: ExperimentConfig) -> int:
     """Says what an impression earns. Evidence with another code is not learned from."""
-    return metric_key(settings.goal) | REWARD_CODES[settings.reward]
+    return metric_key(settings.goal) | REWARD_CODES[settings.reward] | PER_UNIT * settings.is_by_unit
+
+
+def watched_codes(settings: ExperimentConfig) -> dict[str, int]:
+    """The `reward_code` of each watched metric."""
+    return {name: metric_key(name) | REWARD_CODES[each.reward] for name, each in settings.watch.items()}
+
+
+class Rule(NamedTuple):
+    """What the join must know of an experiment."""
+
+    window: int
+    reward_code: int
+    watched_codes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, settings: ExperimentConfig) -> Self:
+        watched = tuple(sorted(watched_codes(settings).values()))
+        return cls(micros(settings.attribution_window), reward_code(settings), watched)
+
+    @property
+    def watch(self) -> int:
+        """Stands for the watched metrics in a row. 0 if there are none."""
+        return hash_text(" ".join(map(str, self.watched_codes)))
 
 
 def reward_mask(*kinds: Reward) -> int:
@@ -41,12 +67,23 @@ NEVER_NEGATIVE = reward_mask("bernoulli", "poisson")
 # and name. A position or click id of 0, and a policy version of NO_VERSION, mean that the event had none.
 NO_VERSION = -1
 RESTRICTED = -2
-"""In place of the version, if `eligible` was given: no version's weights describe that choice."""
+"""In place of the version, if `eligible` was given or the arm was kept: no version's weights describe it."""
 _ORIGIN = ("id_low", "id_high", "input_id", "offset")
+HOLDOUT, KEPT = 1, 2
+"""An impression's `flags`, as its event has them."""
+
+# `unit` is the hash of a unit_id, or 0. An exposure is an impression whose experiment attributes by unit.
+# It has the hash of that experiment's name as its `unit_experiment`, and its unit's id in place of its own.
 IMPRESSION_ROW = table_type(
-    *_ORIGIN, "time", "arm", "window", "reward_code", "position", "holdout", "policy_version"
+    *(*_ORIGIN, "time", "arm", "window", "reward_code", "position", "flags", "policy_version"),
+    *("unit", "unit_experiment", "watch"),
 )
-CLICK_ROW = table_type(*_ORIGIN, "time", "metric", "click_id", "refused_by", floats=("reward",))
+
+BY_IMPRESSION, BY_UNIT, BY_BOTH, BY_NEITHER = range(4)
+"""A click's `route`. By both, it travels as two rows with the same `pair`, since their shards may differ."""
+CLICK_ROW = table_type(
+    *_ORIGIN, "time", "metric", "click_id", "refused_by", "unit", "route", "pair", floats=("reward",)
+)
 """`refused_by` masks the kinds of reward for which the click is invalid: its amount is negative or absent."""
 INVALID_ROW = table_type("id_high", "input_id", "offset", "stream", "is_skipped")
 """An invalid event, or a record that holds none of ours."""
@@ -54,6 +91,15 @@ INVALID_ROW = table_type("id_high", "input_id", "offset", "stream", "is_skipped"
 # The round covers offsets [start, end) of an input. The times are its `PartitionWatermark`'s, and it
 # `is_complete` if it had been read to its end.
 PART = table_type("input_id", "start", "end", "watermark", "max_event_time", "last_click_time", "is_complete")
+
+
+UNIT_BITS = ~0xFFFF
+"""Of a unit's `id_low`. The join tells the unit's windows apart by the others."""
+
+
+@inlined
+def id_of_unit(unit: int) -> tuple[int, int]:
+    return unit & UNIT_BITS, scramble(unit) & 0xFFFFFFFF
 
 
 class ArmNames(msgspec.Struct):
@@ -99,16 +145,24 @@ class EarlyImpression(msgspec.Struct, array_like=True):
     experiment: str
     arm: str
     row: list[int]
-    """An IMPRESSION_ROW, without the window and the kind of reward."""
+    """An IMPRESSION_ROW, without what its `Rule` gives."""
     letter: bytes
+    is_copy: bool = False
+    """For its unit's shard, in case the experiment attributes by unit. It is in no count until then."""
+
+    def get(self, column: str) -> int:
+        return self.row[(IMPRESSION_ROW.names or ()).index(column)]
 
     @property
     def origin(self) -> Origin:
-        return self.row[_ORIGIN.index("input_id")], self.row[_ORIGIN.index("offset")]
+        return self.get("input_id"), self.get("offset")
+
+    @property
+    def has_id_of_unit(self) -> bool:
+        return self.get("id_low") == self.get("unit") & UNIT_BITS
 
 
-Rules = dict[str, tuple[int, int]]
-"""Each experiment's window and `reward_code`."""
+Rules = dict[str, Rule]
 
 
 def held_origins(clicks: Table) -> list[Origin]:

@@ -18,14 +18,25 @@ from bandit_worker.pipeline.formats.evidence import (
 
 # Exact totals. `key` is 0 until the arm is seen. `served_until` is FOREVER while it may be served.
 ARM = table_type(
-    "key", "impressions", "clicks", "first_seen", "last_seen", "served_until", floats=("reward",)
+    "key",
+    "impressions",
+    "clicks",
+    "first_seen",
+    "last_seen",
+    "served_until",
+    "crossovers",
+    floats=("reward",),
 )
 
 # The impressions from `start` to `start + 2**level`. The earliest was at `first` and the latest at `last`.
 EPOCH = table_type("start", "level", "first", "last")
 SHARD = table_type("next_offset", "click_clock", "max_event_time", "lost_offsets")
 # The impressions whose whole reward is in one class of size. `position` is a class too, and a dropped arm -1.
-AMOUNT = table_type("epoch", "arm", "position", "holdout", "size", "impressions", floats=("reward", "square"))
+AMOUNT = table_type(
+    "epoch", "arm", "position", "is_holdout", "size", "impressions", floats=("reward", "square")
+)
+# In order of key, the clicks whose two rows are not both settled. Each route has its outcome so far.
+PAIR = table_type("key", "by_impression", "by_unit")
 FEATURE_USE = table_type("absent", "unknown", floats=("recent_unusable", "recent"))
 
 IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS = range(3)
@@ -122,13 +133,14 @@ class Snapshot(msgspec.Struct):
     click_clock: int
     max_event_time: int = msgspec.field(name="frontier")
     experiments: dict[str, ExperimentState]
+    pairs: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIR))
 
 
 def _from_version_1(snapshot: Snapshot) -> None:
     snapshot.counts = counts_from_version_1(snapshot.counts)
     snapshot.shards = with_columns(snapshot.shards, SHARD, max_event_time=snapshot.max_event_time)
     for experiment in snapshot.experiments.values():
-        history = experiment.history
+        history, experiment.arms = experiment.history, with_columns(experiment.arms, ARM)
         # Only clicks were kept by delay, so each is taken to have earned its epoch's average.
         clicks, (_, rewards, squares) = history.delays.sum(axis=1), history.sums.sum(axis=1).T
         averages = np.column_stack([clicks, np.abs(rewards), squares]) / np.maximum(clicks, 1)[:, None]

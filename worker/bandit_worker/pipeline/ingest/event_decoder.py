@@ -44,6 +44,8 @@ _REASONS = {
     extract.FUTURE: "timestamp: more than 5 minutes in the future; check the producer's clock and time zone",
     extract.NO_EXPERIMENT: "experiment: Field required; send it, or set default_experiment",
     UNKNOWN_EXPERIMENT: "experiment: not in the config; add an [experiments] table for it",
+    extract.NO_UNIT: "unit_id: Field required, since its experiment attributes by unit",
+    extract.NO_ID: 'impression_id: Field required, unless its experiment has attribution = "unit"',
 }
 
 Decoded = tuple[Rows, list[DeadLetter]]

@@ -16,22 +16,29 @@ from bandit_worker.columns.kernel import (
     kernel,
     table_type,
 )
-from bandit_worker.columns.tokens import NULL, number_of
+from bandit_worker.columns.tokens import NULL, TEXT, number_of
 from bandit_worker.config import Config
-from bandit_worker.config.experiment import Reward
 from bandit_worker.config.mapping import EventMapping
 from bandit_worker.core.limits import MAX_ID_PARTS
-from bandit_worker.core.units import MINUTE, micros
+from bandit_worker.core.units import MINUTE
 from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.pipeline.formats.shuffle import (
+    BY_BOTH,
+    BY_IMPRESSION,
+    BY_NEITHER,
+    BY_UNIT,
     CLICK_ROW,
+    HOLDOUT,
     IMPRESSION_ROW,
+    KEPT,
     METRIC_BITS,
     NEVER_NEGATIVE,
     NO_VERSION,
+    PER_UNIT,
     RESTRICTED,
+    Rule,
+    id_of_unit,
     metric_key,
-    reward_code,
     reward_mask,
 )
 from bandit_worker.pipeline.ingest.features import FeatureTables, Vocabulary, feature_field, read_features
@@ -42,18 +49,19 @@ from bandit_worker.pipeline.ingest.times import DECLINED, token_time
 
 FUTURE_TOLERANCE = 5 * MINUTE
 
-VALID, DEFERRED, NO_TIME, FUTURE, NO_EXPERIMENT, UNKNOWN_EXPERIMENT = range(6)
+VALID, DEFERRED, NO_TIME, FUTURE, NO_EXPERIMENT, UNKNOWN_EXPERIMENT, NO_UNIT, NO_ID = range(8)
 
 _FIELDS = (
     *("impression_id", "timestamp", "arm", "experiment", "position", "holdout", "policy_version", "eligible"),
-    *("reward", "click_id", "metric"),
+    *("unit_id", "kept", "reward", "click_id", "metric"),
 )
 _ID, _TIME, _ARM, _EXPERIMENT, _POSITION, _HOLDOUT, _POLICY_VERSION, _ELIGIBLE = range(8)
-_REWARD, _CLICK_ID, _METRIC = range(8, len(_FIELDS))
+_UNIT, _KEPT, _REWARD, _CLICK_ID, _METRIC = range(8, len(_FIELDS))
 _FIRST_FEATURE = len(_FIELDS)
 
-_RULE = table_type("key", "window", "reward_code", "features_key", "first_feature", "features")
-_GOAL = table_type("key", "need_amounts")
+_RULE = table_type("key", "window", "reward_code", "watch", "features_key", "first_feature", "features")
+# For some metric: the kinds of reward for which its clicks need an amount, and how it is attributed.
+_USE = table_type("key", "need_amounts", "by_impression", "by_unit")
 
 
 class Experiments:
@@ -65,7 +73,8 @@ class Experiments:
         self.features, self.rules = FeatureTables(self.settings), np.empty(len(self.names), _RULE)
         first_feature = 0
         for index, (name, each) in enumerate(zip(self.names, self.settings, strict=True)):
-            join_rule = (hash_text(name), micros(each.attribution_window), reward_code(each))
+            rule = Rule.of(each)
+            join_rule = (hash_text(name), rule.window, rule.reward_code, rule.watch)
             self.rules[index] = (*join_rule, each.features_key, first_feature, len(each.used_features))
             first_feature += len(each.used_features)
         self.context_width = int((self.rules["features"] + 1)[self.rules["features_key"] > 0].max(initial=0))
@@ -90,8 +99,21 @@ class _Origins(NamedTuple):
 class _Metrics(NamedTuple):
     default: int
     click_hash: int
-    goals: Table
-    """In order of key, each with the kinds of reward for which its clicks need an amount."""
+    uses: Table
+    """In order of key."""
+    has_unit_experiments: bool
+
+
+def _metrics(mapping: EventMapping, experiments: Experiments) -> _Metrics:
+    # A click with no count is one click, unless the config says where its count is.
+    summed = reward_mask("gaussian", "poisson") if mapping.maps_reward else reward_mask("gaussian")
+    uses: dict[int, Ints] = {}
+    for each in experiments.settings:
+        for metric, kind in each.rewards.items():
+            use = np.array([reward_mask(kind) & summed, not each.is_by_unit, each.is_by_unit])
+            uses[metric_key(metric)] = use | uses.get(metric_key(metric), 0)
+    table = np.array([(key, *uses[key]) for key in sorted(uses)], _USE)
+    return _Metrics(metric_key(mapping.metric), hash_text(CLICK_METRIC), table, bool(table["by_unit"].any()))
 
 
 class Extractor:
@@ -101,13 +123,7 @@ class Extractor:
         self, mapping: EventMapping, leaves: Mapping[str, list[int]], experiments: Experiments
     ) -> None:
         self._stream, self._experiments = mapping.stream, experiments
-        # A click with no count is one click, unless the config says where its count is.
-        summed = ("gaussian", "poisson") if mapping.maps_reward else ("gaussian",)
-        kinds: dict[int, set[Reward]] = {metric_key(each.goal): set() for each in experiments.settings}
-        for each in experiments.settings:
-            kinds[metric_key(each.goal)] |= {each.reward} if each.reward in summed else set()
-        goals = np.array([(key, reward_mask(*kinds[key])) for key in sorted(kinds)], _GOAL)
-        self._metrics = _Metrics(metric_key(mapping.metric), hash_text(CLICK_METRIC), goals)
+        self._metrics = _metrics(mapping, experiments)
         fields = (*_FIELDS, *map(feature_field, experiments.features.names))
         self._leaves = np.full((len(fields), MAX_ID_PARTS + 1), -1)
         for index, field in enumerate(fields):
@@ -150,25 +166,40 @@ class Extractor:
 @inlined
 def _identify(
     data: Bytes, leaves: Ints, tokens: Table, scratch: Bytes, origins: _Origins, index: int, row: Row
-) -> int:
-    """Fill in what both kinds of event have, and return the status so far."""
+) -> tuple[int, bool]:
+    """Fill in what both kinds of event have. Returns the status so far, and if it has an impression_id."""
     row["input_id"], row["offset"], row["time"] = (
         origins.input_id,
         origins.offsets[index],
         origins.times[index],
     )
-    found, low, high = hash_name(data, tokens, leaves[_ID], 0, scratch)
-    if not found:
-        return DEFERRED
-    row["id_low"], row["id_high"] = low, high & 0xFFFFFFFF
+    has_id, low, high = hash_name(data, tokens, leaves[_ID], 0, scratch)
+    has_unit, unit = False, 0
+    if _is_given(tokens, leaves[_UNIT]):
+        has_unit, unit, _ = hash_name(data, tokens, leaves[_UNIT], 0, scratch)
+    if not (has_id or has_unit) or (low and not has_id) or (unit and not has_unit):  # absent, or too long
+        return DEFERRED, has_id
+    row["unit"] = unit
+    row["id_low"], row["id_high"] = (low, high & 0xFFFFFFFF) if has_id else id_of_unit(unit)
     token = tokens[leaves[_TIME, 0]]
     if token["kind"] != NULL:
         row["time"] = token_time(data, token["kind"], token["value"], token["size"])
         if row["time"] == DECLINED:
-            return DEFERRED
+            return DEFERRED, has_id
     if row["time"] < 0:
-        return NO_TIME
-    return FUTURE if row["time"] > origins.now + FUTURE_TOLERANCE else VALID
+        return NO_TIME, has_id
+    return FUTURE if row["time"] > origins.now + FUTURE_TOLERANCE else VALID, has_id
+
+
+@inlined
+def _is_given(tokens: Table, leaves: Ints) -> bool:
+    """Whether no part of an id is absent or empty."""
+    for leaf in leaves:
+        if leaf < 0:
+            break
+        if tokens[leaf]["kind"] == NULL or (tokens[leaf]["kind"] == TEXT and not tokens[leaf]["size"]):
+            return False
+    return bool(leaves[0] >= 0)
 
 
 @inlined
@@ -203,21 +234,32 @@ def _extract_impressions(
         if statuses[index] or arm["kind"] == NULL:
             statuses[index] = DEFERRED
             continue
-        statuses[index] = _identify(data, leaves, tokens, scratch, origins, index, row)
-        if statuses[index] != VALID:
+        status, has_id = _identify(data, leaves, tokens, scratch, origins, index, row)
+        statuses[index] = status
+        if status == DEFERRED:
             continue
         tagged, key, _ = hash_name(data, tokens, leaves[_EXPERIMENT], 0, scratch)
         experiment = _find_rule(rules, key) if tagged else untagged
         rule, version = rules[experiment], tokens[leaves[_POLICY_VERSION, 0]]
-        row["arm"] = hash_name(data, tokens, leaves[_ARM], key if tagged else rule["key"], scratch)[1]
-        row["window"], row["reward_code"] = rule["window"], rule["reward_code"]
-        row["position"] = tokens[leaves[_POSITION, 0]]["value"]
-        row["holdout"] = tokens[leaves[_HOLDOUT, 0]]["value"]
+        key, is_exposure = key if tagged else rule["key"], experiment >= 0 and rule["reward_code"] & PER_UNIT
+        row["arm"] = hash_name(data, tokens, leaves[_ARM], key, scratch)[1]
+        row["window"], row["reward_code"], row["watch"] = rule["window"], rule["reward_code"], rule["watch"]
+        row["position"], row["unit_experiment"] = tokens[leaves[_POSITION, 0]]["value"], 0
+        row["flags"] = (
+            HOLDOUT * tokens[leaves[_HOLDOUT, 0]]["value"] | KEPT * tokens[leaves[_KEPT, 0]]["value"]
+        )
         row["policy_version"] = NO_VERSION if version["kind"] == NULL else version["value"]
-        if tokens[leaves[_ELIGIBLE, 0]]["kind"] != NULL:
+        if tokens[leaves[_ELIGIBLE, 0]]["kind"] != NULL or row["flags"] & KEPT:
             row["policy_version"] = RESTRICTED
+        if is_exposure and row["unit"]:
+            (row["id_low"], row["id_high"]), row["unit_experiment"] = id_of_unit(row["unit"]), key
+        if status != VALID:
+            continue
         if experiment < 0:
             statuses[index] = UNKNOWN_EXPERIMENT if tagged else NO_EXPERIMENT
+            continue
+        if not (row["unit"] != 0 if is_exposure else has_id):
+            statuses[index] = NO_UNIT if is_exposure else NO_ID
             continue
         if rule["features_key"]:
             first, values = rule["first_feature"], contexts[index]
@@ -228,6 +270,16 @@ def _extract_impressions(
                 statuses[index] = DEFERRED
                 continue
         arms[index] = row["arm"]
+
+
+@inlined
+def _route(metrics: _Metrics, use: int, has_id: bool) -> int:
+    """Of a click that has a unit. It goes only where some experiment wants its metric."""
+    if use < 0:
+        return BY_IMPRESSION if has_id and not metrics.has_unit_experiments else BY_NEITHER
+    if not (has_id and metrics.uses[use]["by_impression"]):
+        return BY_UNIT
+    return BY_BOTH if metrics.uses[use]["by_unit"] else BY_IMPRESSION
 
 
 @kernel
@@ -241,22 +293,25 @@ def _extract_clicks(
     statuses: Ints,
     metrics: _Metrics,
 ) -> None:
-    goals, usual_goal = metrics.goals, _find_rule(metrics.goals, metrics.default)
+    uses, usual_use = metrics.uses, _find_rule(metrics.uses, metrics.default)
     for index in range(len(rows)):
         tokens = records[index]
         row, reward = rows[index], tokens[leaves[_REWARD, 0]]
-        row["id_high"] = row["click_id"] = 0
+        row["id_high"] = row["click_id"] = row["pair"] = row["unit"] = 0
         if statuses[index]:
             continue
-        statuses[index] = _identify(data, leaves, tokens, scratch, origins, index, row)
+        statuses[index], has_id = _identify(data, leaves, tokens, scratch, origins, index, row)
         # Adding zero turns -0.0 into 0.0, which must count as the same reward.
         row["reward"] = 1.0 if reward["kind"] == NULL else number_of(reward["kind"], reward["value"]) + 0.0
-        row["metric"], goal = metrics.default, usual_goal
+        row["metric"], use = metrics.default, usual_use
         if tokens[leaves[_METRIC, 0]]["kind"] != NULL:
             name_hash = hash_name(data, tokens, leaves[_METRIC], 0, scratch)[1]
             row["metric"] = (name_hash ^ metrics.click_hash) & METRIC_BITS
-            goal = _find_rule(goals, row["metric"])
-        need_amounts = goals[goal]["need_amounts"] if goal >= 0 else 0
+            use = _find_rule(uses, row["metric"])
+        row["route"] = _route(metrics, use, has_id) if row["unit"] else BY_IMPRESSION
+        if row["route"] == BY_UNIT:
+            row["id_low"], row["id_high"] = id_of_unit(row["unit"])
+        need_amounts = uses[use]["need_amounts"] if use >= 0 else 0
         row["refused_by"] = need_amounts if reward["kind"] == NULL else NEVER_NEGATIVE * (row["reward"] < 0)
         found, click_id, _ = hash_name(data, tokens, leaves[_CLICK_ID], 0, scratch)
         if found:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from bandit_worker.config import Config
 from bandit_worker.core.units import FOREVER, NEVER, micros
 from bandit_worker.pipeline.formats.inputs import InputTopic
-from bandit_worker.pipeline.formats.shuffle import PART, Rules, Shuffle, metric_key, reward_code
+from bandit_worker.pipeline.formats.shuffle import PART, Rule, Rules, Shuffle, metric_key
 from bandit_worker.pipeline.ingest.records import Rows
 from bandit_worker.pipeline.ingest.round import Round
 from bandit_worker.pipeline.ingest.watermark import PartitionWatermark
@@ -36,8 +36,7 @@ class Cursor:
 
 
 def _rules(config: Config) -> Rules:
-    experiments = config.experiments.items()
-    return {name: (micros(each.attribution_window), reward_code(each)) for name, each in experiments}
+    return {name: Rule.of(each) for name, each in config.experiments.items()}
 
 
 class Outbox:

@@ -22,11 +22,11 @@ from bandit_worker.pipeline.formats.shuffle import (
     letters_of,
 )
 from bandit_worker.pipeline.ingest.records import Rows
+from bandit_worker.pipeline.ingest.routes import one_row_for_each_route, with_copies_for_units
 
 # A bound on one row in a message, and on what an arm takes besides its names.
-_ROW_BYTES = 56
+_ROW_BYTES = 72
 _NAME_OVERHEAD_BYTES = 16
-_ID_HIGH = (IMPRESSION_ROW.names or ()).index("id_high")
 
 
 def most_bytes_for_row(context_width: int) -> int:
@@ -48,12 +48,12 @@ class Round:
         self.memory_bytes = 0
 
     def add(self, rows: Rows) -> None:
-        self._clicks.add(rows.clicks)
+        self._clicks.add(one_row_for_each_route(rows.clicks))
         self._invalid.add(rows.invalid)
         self._held |= {each.origin: each for each in rows.held_letters}
         self._text_bytes += sum(map(len, map(msgspec.msgpack.encode, rows.held_letters)))
-        for each in rows.early:
-            self._early[each.row[_ID_HIGH] % self._shards].append(each)
+        for each in with_copies_for_units(rows.early):
+            self._early[each.get("id_high") % self._shards].append(each)
             self._text_bytes += len(each.letter)
         self.memory_bytes += sum(
             each.nbytes for each in (rows.impressions, rows.contexts, rows.clicks, rows.invalid)

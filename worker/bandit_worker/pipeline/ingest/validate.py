@@ -83,7 +83,7 @@ class ParsedRecord:
         """Its context holds the features, and nothing else. `numbers` are those that are numbers."""
         root, paths, fields = self.with_item(mapping, item), read_paths(mapping, features), {}
         for field, parts in paths.items():
-            found = search(parts[0], root) if len(parts) == 1 else _composite(root, parts)
+            found = search(parts[0], root) if len(parts) == 1 else _composite(root, field, parts)
             if found is not None and not (
                 isinstance(self.root, ZerosOmitted) and is_unset(mapping, field, found)
             ):
@@ -186,12 +186,12 @@ def _feature(root: dict[str, Any], name: str, path: Path, is_number: bool) -> An
     raise InvalidRecordError(f"{path}: must be a number, string or boolean; {remedy}")
 
 
-def _composite(root: dict[str, Any], paths: tuple[Path, ...]) -> str | None:
+def _composite(root: dict[str, Any], field: str, paths: tuple[Path, ...]) -> str | None:
     texts = []
     for path in paths:
         part = search(path, root)
         try:
-            texts.append(None if part is None else as_text(part))
+            texts.append(None if part is None or (field, part) == ("unit_id", "") else as_text(part))
         except ValueError as error:
             raise InvalidRecordError(f"{path}: {error}") from None
     return ID_PART_SEPARATOR.join(filter(None, texts)) if texts and all(texts) else None

@@ -26,8 +26,10 @@ from bandit_worker.pipeline.join.entries import (
 EARLY = 2 * MINUTE
 """How long before its impression a click may be, since two producers' clocks differ."""
 
-DEDUP_ENTRIES_PER_CLICK, CELLS_PER_CLICK = 3, 2
-_TOTAL = 0x5EED  # the key of the dedup entry that sums an impression's rewards
+DEDUP_ENTRIES_PER_CLICK, CELLS_PER_CLICK = 4, 2
+# The keys of the dedup entries that sum an impression's rewards, and that tell a watched metric's success.
+_TOTAL, _SUCCESS = 0x5EED, 0x5EEE
+_UNWANTED = -1
 _ROUNDING = 1e-12
 
 
@@ -38,11 +40,16 @@ def watermark_seconds(watermark: int) -> int:
 
 
 @inlined
-def _start_cell(cell: Row, placement: Row, time: int) -> None:
+def expiry_seconds(time: int, window: int) -> int:
+    return (time + window + EARLY) // SECOND
+
+
+@inlined
+def start_cell(cell: Row, placement: Row, time: int) -> None:
     level = bucket_level(placement["window"])
     cell["arm"], cell["position"] = placement["arm"], placement["position"]
     cell["reward_code"] = placement["reward_code"]
-    cell["holdout"], cell["level"], cell["bucket"] = placement["holdout"], level, time >> level
+    cell["flags"], cell["level"], cell["bucket"] = placement["flags"], level, time >> level
 
 
 @kernel
@@ -69,7 +76,7 @@ def admit_impressions(
         entry = entries[at]
         is_repeat = entry["expiry_s"] >= live_from
         # A repeat keeps its id alive, so that a run of them counts once however long it is.
-        entry["expiry_s"] = max(entry["expiry_s"], (row["time"] + row["window"] + EARLY) // SECOND)
+        entry["expiry_s"] = max(entry["expiry_s"], expiry_seconds(row["time"], row["window"]))
         if is_repeat:
             outcomes[index] = DUPLICATE
             entry["tagged"] |= UNSAVED
@@ -77,9 +84,9 @@ def admit_impressions(
         outcomes[index] = ACCEPTED
         entry["time"], entry["tagged"] = row["time"], placement_numbers[index] | UNSAVED
         cell = cells[accepted]
-        _start_cell(cell, row, row["time"])
+        start_cell(cell, row, row["time"])
         cell["policy_version"] = row["policy_version"]
-        cell["first"], cell["last"], cell["impressions"] = row["time"], row["time"], 1
+        cell["first"], cell["last"], cell["impressions"], cell["crossovers"] = row["time"], row["time"], 1, 0
         places[accepted] = at
         accepted += 1
     return used
@@ -102,7 +109,7 @@ def _dedup_entry(
     entry = entries[at]
     if entry["expiry_s"] >= live_from:
         return at, used, False
-    entry["expiry_s"] = (impression["time"] + window + EARLY) // SECOND
+    entry["expiry_s"] = expiry_seconds(impression["time"], window)
     entry["time"], entry["tagged"] = 0, DEDUP | UNSAVED | impression["id_low"] & REFERENCE_BITS
     return at, used, True
 
@@ -115,19 +122,30 @@ def is_in_window(delay: Ints, window: Ints) -> Bools:
 
 
 @inlined
-def _eligibility(impression: Row, placement: Row, click: Row) -> int:
-    if click["metric"] != placement["reward_code"] & METRIC_BITS:
+def _reward_code(placement: Row, metric: int, watched: Table) -> int:
+    if metric == placement["reward_code"] & METRIC_BITS:
+        return int(placement["reward_code"])
+    for each in watched:
+        if each["watch"] == placement["watch"] and each["reward_code"] & METRIC_BITS == metric:
+            return int(each["reward_code"])
+    return _UNWANTED
+
+
+@inlined
+def _eligibility(impression: Row, placement: Row, click: Row, code: int) -> int:
+    if code == _UNWANTED:
         return SKIPPED
-    if click["refused_by"] >> (placement["reward_code"] & KIND_BITS) & 1:
+    if click["refused_by"] >> (code & KIND_BITS) & 1:
         return INVALID
     return ACCEPTED if is_in_window(click["time"] - impression["time"], placement["window"]) else ORPHAN
 
 
 @inlined
 def _fill_cell(
-    cell: Row, placement: Row, time: int, delay: int, is_new: bool, before: float, change: float
+    cell: Row, placement: Row, code: int, time: int, delay: int, is_new: bool, before: float, change: float
 ) -> None:
-    _start_cell(cell, placement, time)
+    start_cell(cell, placement, time)
+    cell["reward_code"], cell["is_watched"] = code, code != placement["reward_code"]
     cell["delay_bin"], cell["clicks"], cell["corrections"] = delay, is_new, not is_new
     before *= change != 0  # a reward of nothing moves its impression to no other class
     cell["size_before"], cell["size"] = size_class(before), size_class(before + change)
@@ -146,6 +164,7 @@ def credit_clicks(
     cells: Table,
     places: Ints,
     placements: Table,
+    watched: Table,
     cell_rows: Ints,
     is_version_1: bool,
 ) -> tuple[int, int]:
@@ -163,11 +182,19 @@ def credit_clicks(
             continue
         impression, amount, click_id, places[index] = entries[at], click["reward"], click["click_id"], at
         placement = placements[impression["tagged"] & REFERENCE_BITS]
-        outcomes[index], window = _eligibility(impression, placement, click), placement["window"]
+        code, window = _reward_code(placement, click["metric"], watched), placement["window"]
+        outcomes[index] = _eligibility(impression, placement, click, code)
         if outcomes[index] != ACCEPTED:
             continue
-        is_bernoulli = placement["reward_code"] & KIND_BITS == BERNOULLI
-        is_success, was_clicked = is_bernoulli and amount > 0, impression["tagged"] & CLICKED != 0
+        is_bernoulli, flagged, salt = code & KIND_BITS == BERNOULLI, impression, 0
+        if code != placement["reward_code"]:  # each watched metric has dedup entries of its own
+            salt = scramble(code + 1)
+            if is_bernoulli:
+                at, used, _ = _dedup_entry(
+                    entries, slots, mask, used, live_from, impression, window, _SUCCESS + salt
+                )
+                flagged = entries[at]
+        is_success, was_clicked = is_bernoulli and amount > 0, flagged["tagged"] & CLICKED != 0
         amount, replaced, is_new = 1.0 if is_success else amount, 0.0, True
         outcomes[index] = DUPLICATE
         if is_version_1 and is_success and was_clicked:
@@ -177,7 +204,7 @@ def credit_clicks(
         if click_id or not is_success:
             identity = click_id or scramble(click["time"]) ^ int(np.float64(amount).view(np.int64))
             at, used, is_new = _dedup_entry(
-                entries, slots, mask, used, live_from, impression, window, identity
+                entries, slots, mask, used, live_from, impression, window, identity + salt
             )
             seen = entries[at]  # its time is the first that would correct it, or 0 if none can
             if not is_new and (is_version_1 or not 0 < seen["time"] <= click["time"]):
@@ -187,7 +214,7 @@ def credit_clicks(
                 seen["tagged"] = seen["tagged"] & ~CLICKED | CLICKED * is_success | UNSAVED
             if click_id and not is_bernoulli:
                 at, used, _ = _dedup_entry(
-                    entries, slots, mask, used, live_from, impression, window, ~click_id
+                    entries, slots, mask, used, live_from, impression, window, ~click_id + salt
                 )
                 replaced, entries[at]["amount"] = entries[at]["amount"], amount
                 entries[at]["tagged"] |= UNSAVED
@@ -197,7 +224,9 @@ def credit_clicks(
         # 2. The impression's whole reward. A bernoulli one counts further successes, since one may be undone.
         before = replaced
         if not is_bernoulli or (was_clicked and amount != replaced):
-            at, used, _ = _dedup_entry(entries, slots, mask, used, live_from, impression, window, _TOTAL)
+            at, used, _ = _dedup_entry(
+                entries, slots, mask, used, live_from, impression, window, _TOTAL + salt
+            )
             total = entries[at]
             total["tagged"] |= UNSAVED
             if not is_bernoulli:
@@ -209,15 +238,17 @@ def credit_clicks(
                 total["amount"] += amount - replaced
                 continue
         if is_bernoulli and amount != replaced:
-            impression["tagged"] = impression["tagged"] ^ CLICKED | UNSAVED
+            flagged["tagged"] = flagged["tagged"] ^ CLICKED | UNSAVED
 
         # 3. Two steps and not their difference, so that a huge amount leaves no rounding error behind.
         outcomes[index] = ACCEPTED if is_new else DUPLICATE
         delay = NO_DELAY if replaced else delay_bin(click["time"] - impression["time"])
         if replaced:
-            _fill_cell(cells[filled], placement, impression["time"], delay, False, before, -replaced)
+            _fill_cell(cells[filled], placement, code, impression["time"], delay, False, before, -replaced)
             cell_rows[filled], filled = index, filled + 1
         if is_new or amount:
-            _fill_cell(cells[filled], placement, impression["time"], delay, is_new, before - replaced, amount)
+            _fill_cell(
+                cells[filled], placement, code, impression["time"], delay, is_new, before - replaced, amount
+            )
             cell_rows[filled], filled = index, filled + 1
     return used, filled

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bandit_worker.columns.hashing import hash_text
 from bandit_worker.columns.kernel import Table
 from bandit_worker.core.limits import CONFIG_WAIT, MAX_EARLY_BYTES
-from bandit_worker.pipeline.formats.shuffle import IMPRESSION_ROW, EarlyImpression, Rules
-
-_TIME = (IMPRESSION_ROW.names or ()).index("time")
+from bandit_worker.pipeline.formats.shuffle import IMPRESSION_ROW, PER_UNIT, EarlyImpression, Rules
 
 
 class Settled(NamedTuple):
@@ -22,29 +21,37 @@ class EarlyImpressions:
     def __init__(self, held: list[EarlyImpression], rules: Rules) -> None:
         self.held, self.rules = list(held), rules
         self._bytes = sum(len(each.letter) for each in held)
-        self._earliest = min((each.row[_TIME] for each in held), default=0)
+        self.waiting = sum(not each.is_copy for each in held)
+        self._earliest = min((each.get("time") for each in held), default=0)
 
     def settle(self, new: list[EarlyImpression], rules: Rules | None, now: int) -> Settled | None:
         """Takes in a message's, and the rules if it has any. None if no impression stops waiting."""
         looked_at = new
         if rules is not None or (self.held and self._earliest + CONFIG_WAIT < now):
-            looked_at, self.held, self._bytes = self.held + new, [], 0
+            looked_at, self.held, self._bytes, self.waiting = self.held + new, [], 0, 0
             self.rules = self.rules if rules is None else rules
         known, letters = [], []
         for each in looked_at:
             if each.experiment in self.rules:
-                known.append(each)
-            elif each.row[_TIME] + CONFIG_WAIT < now or self._bytes + len(each.letter) > MAX_EARLY_BYTES:
-                letters.append(each.letter)
+                is_by_unit = bool(self.rules[each.experiment].reward_code & PER_UNIT)
+                if is_by_unit == each.has_id_of_unit:
+                    known.append(each)
+                elif not each.is_copy and not (is_by_unit and each.get("unit")):  # it lacks the id it needs
+                    letters.append(each.letter)
+            elif each.get("time") + CONFIG_WAIT < now or self._bytes + len(each.letter) > MAX_EARLY_BYTES:
+                letters += [] if each.is_copy else [each.letter]
             else:
-                self._earliest = min(self._earliest, each.row[_TIME]) if self.held else each.row[_TIME]
+                self._earliest = min(self._earliest, each.get("time")) if self.held else each.get("time")
                 self.held.append(each)
+                self.waiting += not each.is_copy
                 self._bytes += len(each.letter)
         if not known and not letters:
             return None
         rows = np.array([tuple(each.row) for each in known], IMPRESSION_ROW)
         for row, each in zip(rows, known, strict=True):
-            row["window"], row["reward_code"] = self.rules[each.experiment]
+            rule = self.rules[each.experiment]
+            row["window"], row["reward_code"], row["watch"] = rule.window, rule.reward_code, rule.watch
+            row["unit_experiment"] = hash_text(each.experiment) if each.has_id_of_unit else 0
         names = {
             arm: (each.experiment, each.arm) for arm, each in zip(rows["arm"].tolist(), known, strict=True)
         }

@@ -1,32 +1,55 @@
 """The join's decisions row by row, for a replay that wants more than sums."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from bandit_worker.columns.grouping import GREATEST, SUM_FLOATS, combine
+from bandit_worker.columns.grouping import GREATEST, SUM, SUM_FLOATS, combine
 from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate, table_type
-from bandit_worker.pipeline.formats.shuffle import BERNOULLI, KIND_BITS
+from bandit_worker.pipeline.formats.shuffle import BERNOULLI, KIND_BITS, UNIT_BITS
 from bandit_worker.pipeline.join.memory import Memory
 
 # What became of a click. The other fields are its impression's, and are 0 unless that `is_found`.
 DECISION = table_type("outcome", "is_found", "time", "arm", "window")
-# Credits with the same `impression` and `click` make up one reward. A `click` of 0 is never corrected.
-CREDIT = table_type("impression", "click", "time", floats=("reward",))
+# Credits with the same `impression`, code and `click` make up one reward. A `click` of 0 is never corrected.
+CREDIT = table_type("impression", "reward_code", "is_watched", "click", "time", floats=("reward",))
+_WINDOW = table_type("impression", "opened")
 _NET = np.array([GREATEST, SUM_FLOATS])
 
 
-def impression_keys(rows: Table) -> Ints:
-    """With the time, since an id may be accepted again once it has been forgotten."""
-    return np.asarray(rows["id_low"] + rows["time"])
+def impression_keys(rows: Table, arms: Ints) -> Ints:
+    """With the time, since an id may be accepted again; and the arm, since a unit has several windows."""
+    return np.asarray((rows["id_low"] & UNIT_BITS) + rows["time"] + arms)
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.accepted: list[Bools] = []
-        """For each message, which of its impressions were."""
+        self._accepted: list[Bools] = []
+        self._windows: list[Table] = []
         self.decisions: list[Table] = []
-        """For each message, of the clicks that had waited for its impressions, and then of its own."""
+        """For each message, of the clicks by impression: those that had waited, and then its own."""
         self._credits: list[Table] = []
         self._has_corrections = False
+
+    def note_impressions(self, is_exposure: Bools, is_accepted: Bools) -> None:
+        """Of one message. `is_accepted` is for those that are not exposures."""
+        self._accepted.append(accepted := ~is_exposure)
+        accepted[~is_exposure] = is_accepted
+
+    def note_windows(self, rows: Table, opened: int) -> None:
+        """`opened` is -1 for windows that are withdrawn."""
+        self._windows.append(windows := np.empty(len(rows), _WINDOW))
+        windows["impression"], windows["opened"] = impression_keys(rows, rows["arm"]), opened
+        self._has_corrections |= opened < 0
+
+    def accepted(self, keys: Callable[[], Ints]) -> Bools:
+        """Which impressions were, or opened a window that stands. `keys` gives theirs, as joined."""
+        accepted = np.concatenate(self._accepted)
+        if self._windows:
+            windows = combine(concatenate(self._windows, _WINDOW).copy(), np.array([SUM]))
+            distinct, firsts = np.unique(keys(), return_index=True)
+            accepted[firsts[np.isin(distinct, windows["impression"][windows["opened"] > 0])]] = True
+        return accepted
 
     def note_decisions(self, memory: Memory, outcomes: Ints, places: Ints) -> None:
         decisions, found = np.zeros(len(outcomes), DECISION), np.flatnonzero(places >= 0)
@@ -39,7 +62,8 @@ class Ledger:
     def note_credits(self, impressions: Table, clicks: Table, cells: Table) -> None:
         """With one of each for every change to an impression's reward."""
         credits = np.empty(len(cells), CREDIT)
-        credits["impression"] = impression_keys(impressions)
+        credits["impression"] = impression_keys(impressions, cells["arm"])
+        credits["reward_code"], credits["is_watched"] = cells["reward_code"], cells["is_watched"]
         # A success is the impression's, whichever clicks made and unmade it.
         credits["click"] = np.where(cells["reward_code"] & KIND_BITS == BERNOULLI, 1, clicks["click_id"])
         credits["time"], credits["reward"] = clicks["time"], cells["reward"]

@@ -1,10 +1,13 @@
 """What a shard remembers while windows are open."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from bandit_worker.columns.kernel import Bools, Floats, Ints, Table, stack
 from bandit_worker.columns.numbering import distinct
-from bandit_worker.pipeline.formats.checkpoint import REFERENCE_BITS, STORED_ENTRY, Entries
+from bandit_worker.pipeline.formats.checkpoint import REFERENCE_BITS, STORED_ENTRY, WATCHED, Entries
+from bandit_worker.pipeline.formats.shuffle import Rule
 from bandit_worker.pipeline.join.entries import (
     CLICKED,
     DEDUP,
@@ -32,6 +35,12 @@ class Memory:
         self.contexts: Floats = np.empty((0, 0))
         """One row for each entry. It has no columns until a contextual experiment needs them."""
         self.used = 0
+        self.watched: Table = np.empty(0, WATCHED)
+
+    def add_watched(self, rules: Iterable[Rule]) -> None:
+        """Earlier ones stay, since an open window keeps its rule."""
+        known = {(rule.watch, code) for rule in set(rules) for code in rule.watched_codes}
+        self.watched = np.array(sorted(known.union(self.watched.tolist())), WATCHED)
 
     def reserve(self, more: int, watermark_s: int) -> None:
         """Make room for `more` entries. Entries and placements may get new numbers."""

@@ -23,10 +23,10 @@ class HeldLetters:
         self.by_origin |= {each.origin: each for each in letters}
         self._unsettled.update(held_origins(clicks))
 
-    def refuse(self, clicks: Table) -> list[DeadLetter]:
-        """These must still be released."""
+    def refuse(self, clicks: Table) -> list[bytes]:
+        """Their dead letters. They must still be released."""
         return [
-            refusal(held, reward)
+            refusal(held, reward).model_dump_json().encode()
             for origin, reward in zip(held_origins(clicks), clicks["reward"].tolist(), strict=True)
             if (held := self.by_origin.pop(origin, None))
         ]

@@ -14,7 +14,7 @@ def samples_at(memory: Memory, places: Ints, clicks: Table | None = None) -> Sam
         return Samples.none()
     is_wanted = contexts[places, 0] != 0
     if clicks is not None:
-        is_wanted &= clicks["reward"] != 0
+        is_wanted &= (clicks["reward"] != 0) & (clicks["is_watched"] == 0)
     places = places[is_wanted]
     if clicks is not None:
         places, firsts, which = np.unique(places, return_index=True, return_inverse=True)

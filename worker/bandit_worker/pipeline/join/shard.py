@@ -6,19 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, combine
-from bandit_worker.columns.kernel import Floats, Ints, Table, concatenate, stack
-from bandit_worker.core.outcomes import (
-    ACCEPTED,
-    CLICKS,
-    IMPRESSIONS,
-    INVALID,
-    LATE,
-    ORPHAN,
-    OUTCOMES,
-    SKIPPED,
-    WAITING,
-)
+from bandit_worker.columns.kernel import Ints, concatenate, stack
+from bandit_worker.core.outcomes import CLICKS, IMPRESSIONS, INVALID, SKIPPED, WAITING
 from bandit_worker.core.units import NEVER
 from bandit_worker.pipeline.formats.checkpoint import (
     ENTRIES,
@@ -27,33 +16,27 @@ from bandit_worker.pipeline.formats.checkpoint import (
     ShardPosition,
     entries_from_version_1,
 )
-from bandit_worker.pipeline.formats.evidence import CLICK_CELL, IMPRESSION_CELL, Evidence, Samples
+from bandit_worker.pipeline.formats.evidence import PAIRED_OUTCOME, Evidence, Samples
 from bandit_worker.pipeline.formats.shuffle import (
-    CLICK_ROW,
+    BY_IMPRESSION,
+    BY_NEITHER,
+    BY_UNIT,
     IMPRESSION_ROW,
     ArmNames,
     Shuffle,
     letters_of,
 )
-from bandit_worker.pipeline.join.attribution import (
-    CELLS_PER_CLICK,
-    DEDUP_ENTRIES_PER_CLICK,
-    EARLY,
-    admit_impressions,
-    credit_clicks,
-    watermark_seconds,
-)
+from bandit_worker.pipeline.join.attribution import watermark_seconds
+from bandit_worker.pipeline.join.by_impression import ImpressionJoin
+from bandit_worker.pipeline.join.by_unit import UnitJoin
+from bandit_worker.pipeline.join.changes import Changes
+from bandit_worker.pipeline.join.crediting import Step
 from bandit_worker.pipeline.join.early import EarlyImpressions
-from bandit_worker.pipeline.join.entries import Slots
 from bandit_worker.pipeline.join.inputs import Inputs
 from bandit_worker.pipeline.join.ledger import Ledger
 from bandit_worker.pipeline.join.memory import SHARD_SPARE_ENTRIES, Memory
 from bandit_worker.pipeline.join.refusals import HeldLetters
-from bandit_worker.pipeline.join.samples import samples_at
-from bandit_worker.pipeline.join.waiting import WaitingClicks
 
-_IMPRESSION_SUMS = np.array([LEAST, GREATEST, SUM])
-_CLICK_SUMS = np.array([SUM, SUM, *[SUM_FLOATS] * 4])
 _BEGINNING = Checkpoint(ShardPosition(0, NEVER, np.empty(0, INPUT)))
 _ENTRIES_IN_BLOCK = 1 << 14  # stay in the cache until they are packed
 
@@ -73,12 +56,14 @@ class Shard:
         self.number, last = number, checkpoints[-1] if checkpoints else _BEGINNING
         self.offset, self._watermark = last.start.offset, last.start.watermark
         self._inputs, self._early = Inputs(last.start.inputs), EarlyImpressions(last.early, last.rules)
-        self._memory, self._waiting = Memory(spare_entries), WaitingClicks()
-        self._waiting.add(last.waiting)
-        self._held = HeldLetters()
+        self._memory, self._held = Memory(spare_entries), HeldLetters()
+        self._memory.watched = last.watched
+        self._impressions = ImpressionJoin(last.waiting, self._held)
+        self._units = UnitJoin(checkpoints, self._watermark, self._held)
         self._held.add(last.letters, last.waiting)
+        self._held.add((), self._units.clicks.rows())
         self.ledger: Ledger | None = None
-        self.stored_rows = sum(len(each.waiting) + len(each.early) for each in checkpoints)
+        self.stored_rows = sum(map(_rows_besides_entries, checkpoints))
         """In all checkpoints since the last whole one."""
         self._memory.reserve(last.live_entries, self._live_from)
         for checkpoint in checkpoints:
@@ -97,7 +82,7 @@ class Shard:
     @property
     def held_events(self) -> int:
         """With the expired entries whose space has not been taken back."""
-        return len(self._waiting) + len(self._early.held) + self._memory.used
+        return len(self._impressions.waiting) + len(self._units) + len(self._early.held) + self._memory.used
 
     def live_rows(self) -> int:
         """That a whole checkpoint would hold."""
@@ -105,27 +90,24 @@ class Shard:
 
     def apply(self, message: Shuffle) -> Joined | None:
         """What the next message changes, or None if a checkpoint says that this was sent before."""
-        counts = np.zeros((2, len(OUTCOMES)), np.int64)
+        changes = Changes()
         self._inputs.announce(message.topics, message.parts)
         message = self._inputs.unseen(message)
         lost_offsets = self._inputs.advance(message.parts)
         unused = np.bincount(2 * message.invalid["stream"] + message.invalid["is_skipped"], minlength=4)
-        counts[:, [INVALID, SKIPPED]] = unused.reshape(2, 2)
+        changes.counts[:, [INVALID, SKIPPED]] = unused.reshape(2, 2)
         if message.held_letters:
             self._held.add(message.held_letters, message.clicks)
-        message, expired = self._with_early(message, counts[IMPRESSIONS])
-
-        impression_cells, shown, released = self._admit(
-            message.impressions, message.contexts, counts[IMPRESSIONS]
-        )
-        click_cells, clicked, refused = self._credit(released, message, counts[CLICKS])
+        if message.rules:
+            self._memory.add_watched(message.rules.values())
+        message = self._with_early(message, changes)
+        step = Step(self._memory, self._watermark, changes, self.ledger, message.is_version_1)
+        self._join(step, message)
 
         # After each message, and not each poll, so that a replay moves it at the same places.
         self._watermark = max(self._watermark, self._inputs.watermark(message.lateness, message.outage))
-        orphans = self._waiting.take_before(self._watermark - EARLY)
-        self._held.release(orphans)
-        counts[CLICKS, ORPHAN] += len(orphans)
-        counts[CLICKS, WAITING] -= len(orphans)
+        for join in (self._impressions, self._units):
+            join.expire(step._replace(watermark=self._watermark))
 
         self.offset += 1
         if self._replayed:
@@ -134,34 +116,37 @@ class Shard:
         evidence = Evidence(
             shard=self.number,
             offset=self.offset - 1,
-            counts=counts,
+            counts=changes.counts,
             lost_offsets=lost_offsets,
             click_clock=self._inputs.click_clock(message.lateness, message.outage),
             max_event_time=self._inputs.max_event_time(),
-            impressions=combine(impression_cells, _IMPRESSION_SUMS),
-            clicks=combine(click_cells, _CLICK_SUMS),
-            samples=Samples.merge([shown, clicked]),
+            impressions=changes.impressions(),
+            clicks=changes.clicks(),
+            samples=Samples.merge(changes.samples),
             names=message.names,
             is_input_complete=self._inputs.is_input_complete,
+            paired=concatenate(changes.paired, PAIRED_OUTCOME),
         )
-        return Joined(evidence, expired + refused)
+        return Joined(evidence, changes.dead_letters)
 
     def checkpoint(self, is_whole: bool) -> Checkpoint:
         """Unless whole, it has only the entries that changed since the last one."""
         is_live, is_unsaved = self._memory.live(self._live_from), self._memory.take_unsaved()
-        places, waiting = np.flatnonzero(is_live if is_whole else is_live & is_unsaved), self._waiting.rows()
-        self.stored_rows = (
-            self.stored_rows * (not is_whole) + len(places) + len(waiting) + len(self._early.held)
-        )
-        return Checkpoint(
+        places = np.flatnonzero(is_live if is_whole else is_live & is_unsaved)
+        checkpoint = Checkpoint(
             start=ShardPosition(self.offset, self._watermark, self._inputs.table),
             entries=self._export(places),
             live_entries=int(is_live.sum()),
-            waiting=waiting,
+            waiting=self._impressions.waiting.rows(),
             letters=list(self._held.by_origin.values()),
             early=self._early.held,
             rules=self._early.rules,
+            watched=self._memory.watched,
+            repeats=self._units.repeats.changes(is_whole),
+            unit_clicks=self._units.clicks.changes(is_whole),
         )
+        self.stored_rows = self.stored_rows * (not is_whole) + len(places) + _rows_besides_entries(checkpoint)
+        return checkpoint
 
     def hand_over(self, shards: int, keeps_inputs: bool) -> Iterator[Checkpoint]:
         """Checkpoints from which that many new shards, with empty logs, go on from here.
@@ -169,18 +154,26 @@ class Shard:
         Without `keeps_inputs` the new shards read other partitions, and only the ids and the watermark
         stop an event counting twice.
         """
-        memory, clicks = self._memory, self._waiting.rows()
+        memory, units = self._memory, self._units
+        buffered = [each.rows() for each in (self._impressions.waiting, units.clicks, units.repeats)]
         live = np.flatnonzero(memory.live(self._live_from))
         start = ShardPosition(0, self._watermark, self._inputs.table[: None if keeps_inputs else 0])
         for shard in range(shards):
             places = live[memory.entries["id_high"][live] % shards == shard]
-            waiting = clicks[clicks["id_high"] % shards == shard]
-            # Offsets below zero, which no record to come can have.
-            letters = [
-                replace(each, offset=~each.offset) for each in letters_of(waiting, self._held.by_origin)
-            ]
-            waiting["offset"] = ~waiting["offset"]
-            yield Checkpoint(start, self._export(places), len(places), waiting, letters)
+            waiting, unit_clicks, repeats = (each[each["id_high"] % shards == shard] for each in buffered)
+            letters = []
+            for clicks in (waiting, unit_clicks):
+                # Offsets below zero, which no record to come can have.
+                letters += [
+                    replace(each, offset=~each.offset) for each in letters_of(clicks, self._held.by_origin)
+                ]
+                clicks["offset"] = ~clicks["offset"]
+            yield Checkpoint(
+                *(start, self._export(places), len(places), waiting, letters),
+                watched=memory.watched,
+                repeats=repeats,
+                unit_clicks=unit_clicks,
+            )
 
     @property
     def _live_from(self) -> int:
@@ -190,70 +183,35 @@ class Shard:
         blocks = (places[at : at + _ENTRIES_IN_BLOCK] for at in range(0, len(places), _ENTRIES_IN_BLOCK))
         return [ENTRIES.encode(self._memory.export(block)) for block in blocks]
 
-    def _with_early(self, message: Shuffle, counts: Ints) -> tuple[Shuffle, list[bytes]]:
-        """Adds the early impressions whose experiment is now known. Also returns the others' dead letters."""
-        waiting = len(self._early.held)
+    def _with_early(self, message: Shuffle, changes: Changes) -> Shuffle:
+        """Adds the early impressions whose experiment is now known."""
+        waiting = self._early.waiting
         settled = self._early.settle(message.early, message.rules, self._inputs.confirmed)
-        counts[WAITING] += len(self._early.held) - waiting
+        changes.counts[IMPRESSIONS, WAITING] += self._early.waiting - waiting
         if settled is None:
-            return message, []
-        counts[INVALID] += len(settled.dead_letters)
+            return message
+        changes.counts[IMPRESSIONS, INVALID] += len(settled.dead_letters)
+        changes.dead_letters += filter(None, settled.dead_letters)
         return replace(
             message,
             impressions=concatenate([settled.rows, message.impressions], IMPRESSION_ROW),
             contexts=stack([np.empty((len(settled.rows), 0)), message.contexts]),
             names=ArmNames.of(message.names.decode() | settled.names),
-        ), list(filter(None, settled.dead_letters))
-
-    def _admit(self, rows: Table, contexts: Floats, counts: Ints) -> tuple[Table, Samples, Table]:
-        """The accepted rows' cells and samples, and the clicks that were waiting for them."""
-        outcomes = np.empty(len(rows), np.int64)
-        self._memory.reserve(len(rows), self._live_from)
-        numbers = self._memory.placements.number(rows)
-        cells, places = np.empty(len(rows), IMPRESSION_CELL), np.empty(len(rows), np.int64)
-        self._memory.used = admit_impressions(*self._state(), rows, outcomes, cells, places, numbers)
-        counts += np.bincount(outcomes, minlength=len(OUTCOMES))
-        cells, places = cells[: counts[ACCEPTED]], places[: counts[ACCEPTED]]
-        self._memory.store_contexts(
-            places, contexts if len(places) == len(rows) else contexts[outcomes == ACCEPTED]
         )
-        if self.ledger:
-            self.ledger.accepted.append(outcomes == ACCEPTED)
-        in_time = rows[outcomes != LATE] if counts[LATE] else rows
-        return cells, samples_at(self._memory, places), self._waiting.take_for(in_time)
 
-    def _credit(self, released: Table, message: Shuffle, counts: Ints) -> tuple[Table, Samples, list[bytes]]:
-        memory, rows = self._memory, concatenate([released, message.clicks], CLICK_ROW)
-        outcomes, is_late = np.full(len(rows), WAITING), rows["time"] < self._watermark
-        is_late[: len(released)] = False
-        if message.is_version_1:
-            outcomes[is_late] = LATE
-        memory.reserve(DEDUP_ENTRIES_PER_CLICK * len(rows), self._live_from)
-        cells, places = np.empty(CELLS_PER_CLICK * len(rows), CLICK_CELL), np.empty(len(rows), np.int64)
-        cell_rows = np.empty(len(cells), np.int64)
-        memory.used, filled = credit_clicks(
-            *(*self._state(), rows, outcomes, cells, places),
-            *(memory.placements.table, cell_rows, message.is_version_1),
-        )
-        cells, cell_rows = cells[:filled], cell_rows[:filled]
-        outcomes[is_late & (outcomes == WAITING)] = LATE  # its impression is no longer held
-        counts += np.bincount(outcomes, minlength=len(OUTCOMES))
-        counts[WAITING] -= len(released)
-        self._waiting.add(rows.take(np.flatnonzero(outcomes == WAITING)))
+    def _join(self, step: Step, message: Shuffle) -> None:
+        shown, contexts, clicks = message.impressions, message.contexts, message.clicks
+        is_exposure, routes = shown["unit_experiment"] != 0, clicks["route"]
+        if is_exposure.any() or routes.any():
+            exposures, their_contexts = (each.compress(is_exposure, axis=0) for each in (shown, contexts))
+            self._units.apply(step, exposures, their_contexts, clicks.compress(routes == BY_UNIT))
+            self._held.release(unwanted := clicks.compress(routes == BY_NEITHER))
+            step.changes.counts[CLICKS, SKIPPED] += len(unwanted)
+            shown, contexts = (each.compress(~is_exposure, axis=0) for each in (shown, contexts))
+            clicks = clicks.compress(routes == BY_IMPRESSION)
+        is_accepted = self._impressions.apply(step, shown, contexts, clicks)
         if self.ledger:
-            self.ledger.note_decisions(memory, outcomes, places)
-            self.ledger.note_credits(memory.entries[places[cell_rows]], rows.take(cell_rows), cells)
-        refused = []
-        if self._held:
-            refused = [
-                each.model_dump_json().encode() for each in self._held.refuse(rows[outcomes == INVALID])
-            ]
-            self._held.release(rows[outcomes != WAITING])
-        return cells, samples_at(memory, places[cell_rows], cells), refused
-
-    def _state(self) -> tuple[Table, Slots, int, int]:
-        """What the rules of attribution work on."""
-        return self._memory.entries, self._memory.slots, self._memory.used, self._watermark
+            self.ledger.note_impressions(is_exposure, is_accepted)
 
     def _finish_replay_if_due(self) -> None:
         if not (stored := self._replayed) or self.offset < stored.emitted:
@@ -261,7 +219,12 @@ class Shard:
         memory, ids, self._replayed = self._memory, stored.future_ids["id_low"], None
         memory.entries["expiry_s"][: memory.used][memory.belonging_to(ids)] = 0
         memory.restore(entries_from_version_1(stored.future_entries, stored.future_contexts), self._live_from)
-        is_future = np.isin(self._waiting.rows()["id_low"], ids)
-        self._held.release(self._waiting.rows()[is_future])
-        self._waiting.replace(is_future, stored.future_clicks)
+        waiting = self._impressions.waiting
+        is_future = np.isin(waiting.rows()["id_low"], ids)
+        self._held.release(waiting.rows()[is_future])
+        waiting.replace(is_future, stored.future_clicks)
         self._held.add(stored.future_letters, stored.future_clicks)
+
+
+def _rows_besides_entries(stored: Checkpoint) -> int:
+    return len(stored.waiting) + len(stored.early) + len(stored.repeats) + len(stored.unit_clicks)

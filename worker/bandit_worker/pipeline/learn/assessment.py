@@ -73,6 +73,7 @@ class Assessment:
             sticky=self._settings.sticky,
             goal=self._settings.goal,
             control=self._settings.control_arm,
+            crossovers=int(state.arms["crossovers"].sum()),
             has_data=bool(self._candidates.observations.squares[:, self._candidates.columns].any()),
             estimated_regret=regret,
             regret_interval=self._regret_interval(regret),
@@ -176,7 +177,10 @@ class Assessment:
             "arm": state.names,
             "weight": weights.tolist(),
             "status": list(map(lifecycle.STATUSES.__getitem__, self._experiment.statuses.tolist())),
-            **{total: state.arms[total].tolist() for total in ("impressions", "clicks", "reward")},
+            **{
+                total: state.arms[total].tolist()
+                for total in ("impressions", "clicks", "reward", "crossovers")
+            },
             "discounted_reward": self._capped.discounted.tolist(),
             "mean": means.tolist(),
             "interval": intervals.clip(*REWARD_RANGES[self._settings.reward]).T.tolist(),

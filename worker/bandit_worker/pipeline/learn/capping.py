@@ -44,7 +44,7 @@ def apply_cap(history: HistoryState, cap: float | Literal["auto", "none"]) -> Ca
     sums = np.concatenate([history.sums, history.dropped[:, None]], axis=1)
     holdout, positions, arrivals = history.holdout.copy(), history.positions.copy(), history.arrivals.copy()
     np.add.at(sums, (rows["epoch"], columns), values)
-    np.add.at(holdout, rows["epoch"], values * rows["holdout"][:, None])
+    np.add.at(holdout, rows["epoch"], values * rows["is_holdout"][:, None])
     lower = (rows["position"] > 0) & (columns < arms)
     places = (rows["epoch"][lower], columns[lower], rows["position"][lower] - 1)
     np.add.at(positions[..., REWARD_SUMS], places, values[lower, REWARD_SUMS])

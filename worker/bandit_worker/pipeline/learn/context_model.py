@@ -178,7 +178,7 @@ class ContextLearner:
 
     def _weights(self, rows: Table) -> Floats:
         """What each row counts as an impression, once its window has closed."""
-        return np.asarray((1 - rows["is_click"]) * self._discounts(rows["time"]))
+        return np.asarray((1 - rows["is_click"] - rows["is_withdrawn"]) * self._discounts(rows["time"]))
 
     def _exposure(self, rows: Table, vectors: Floats, shares: Floats, at: Floats) -> Floats:
         """What each row counts as an impression now, when `shares` of its clicks can have come.
@@ -192,6 +192,7 @@ class ContextLearner:
         summed_until = max((each.last for each in self.state.statistics), default=NEVER)
         misses = regression.miss_weights(vectors, rows["arm"], at, shares)
         clicked = np.sign(rows["reward"]) * (1 - misses)  # a correction may take a click back
+        clicked -= rows["is_withdrawn"] * misses
         censored = np.where(rows["is_click"], clicked, misses) * self._discounts(rows["time"])
         return np.where((shares < 1) & (rows["time"] > summed_until), censored, exposure)
 

@@ -10,6 +10,7 @@ from bandit_worker.config.changes import Change, classify_settings
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.units import FOREVER, NEVER, micros
 from bandit_worker.pipeline.formats.evidence import Samples, is_earned_under
+from bandit_worker.pipeline.formats.shuffle import KEPT
 from bandit_worker.pipeline.formats.snapshot import ARM, ExperimentState
 from bandit_worker.pipeline.learn import context_model, history, lifecycle
 from bandit_worker.pipeline.learn.capping import Capped, apply_cap
@@ -19,7 +20,7 @@ from bandit_worker.pipeline.learn.delay import DelayDistribution
 from bandit_worker.pipeline.learn.epochs import extents, settled_time
 from bandit_worker.pipeline.learn.samples import new_sample_state, usable_samples
 
-_UNSEEN_ARM = np.array([(0, 0, 0, FOREVER, NEVER, NEVER, 0.0)], ARM)
+_UNSEEN_ARM = np.array([(0, 0, 0, FOREVER, NEVER, NEVER, 0, 0.0)], ARM)
 _QUANTILES = (np.arange(31) + 0.5) / 31
 
 
@@ -82,11 +83,19 @@ class Experiment:
             untracked += _events(impressions[shown < 0], clicks[clicked < 0])
             impressions, shown = impressions[shown >= 0], shown[shown >= 0]
             clicks, clicked = clicks[clicked >= 0], clicked[clicked >= 0]
+        if (is_watched := clicks["is_watched"] != 0).any():
+            clicks, clicked = clicks[~is_watched], clicked[~is_watched]
         _add_totals(arms, impressions, shown, clicks, clicked)
         if self.settings:
             is_shown, is_clicked = (is_earned_under(each, self.settings) for each in (impressions, clicks))
             if not (is_shown.all() and is_clicked.all()):
                 self.state.discarded += _events(impressions[~is_shown], clicks[~is_clicked])
+                impressions, shown = impressions[is_shown], shown[is_shown]
+                clicks, clicked = clicks[is_clicked], clicked[is_clicked]
+            if self.settings.is_by_unit:
+                # Units that come back were split by an old policy, and differ from new ones.
+                is_shown = (impressions["flags"] & KEPT == 0) & (impressions["impressions"] != 0)
+                is_clicked = clicks["flags"] & KEPT == 0
                 impressions, shown = impressions[is_shown], shown[is_shown]
                 clicks, clicked = clicks[is_clicked], clicked[is_clicked]
         if len(impressions) or len(clicks):
@@ -202,6 +211,7 @@ def _add_totals(arms: Table, impressions: Table, shown: Ints, clicks: Table, cli
     for index, cell in enumerate(impressions):
         arm = arms[shown[index]]
         arm["impressions"] += cell["impressions"]
+        arm["crossovers"] += cell["crossovers"]
         arm["first_seen"] = min(arm["first_seen"], cell["first"])
         arm["last_seen"] = max(arm["last_seen"], cell["last"])
     for index, click in enumerate(clicks):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from bandit_worker.columns.grouping import SUM, SUM_FLOATS, combine
 from bandit_worker.columns.kernel import Bools, Floats, Ints, Row, Table, concatenate, inlined, kernel
 from bandit_worker.pipeline.formats.evidence import ANY_REWARD, DELAY_EDGES, NO_DELAY
-from bandit_worker.pipeline.formats.shuffle import BERNOULLI, KIND_BITS
+from bandit_worker.pipeline.formats.shuffle import BERNOULLI, HOLDOUT, KIND_BITS
 from bandit_worker.pipeline.formats.snapshot import (
     AMOUNT,
     COUNT_SUMS,
@@ -96,7 +96,7 @@ def keep_arms(history: HistoryState, keep: Bools) -> None:
 def _amounts(clicks: Table, epochs: Ints, arms: Ints) -> tuple[Table, Table]:
     """What the clicks take out of their impressions' classes of size, and what they put into the new ones."""
     left, joined = rows = np.empty((2, len(clicks)), AMOUNT)
-    rows["epoch"], rows["arm"], rows["holdout"] = epochs, arms, clicks["holdout"]
+    rows["epoch"], rows["arm"], rows["is_holdout"] = epochs, arms, clicks["flags"] & HOLDOUT
     rows["position"] = position_class(clicks["position"])
     moved = clicks["clicks"] + clicks["corrections"]
     left["size"], left["impressions"] = clicks["size_before"], -moved
@@ -169,7 +169,7 @@ def _add_impressions(
         cell, epoch = cells[index], places[index]
         _extend(epochs[epoch], cell)
         sums[epoch, arms[index], IMPRESSION_SUMS] += cell["impressions"]
-        holdout[epoch, IMPRESSION_SUMS] += cell["holdout"] * cell["impressions"]
+        holdout[epoch, IMPRESSION_SUMS] += (cell["flags"] & HOLDOUT) * cell["impressions"]
 
 
 @kernel
@@ -188,12 +188,12 @@ def _add_clicks(
         if cell["clicks"]:
             delays[epoch, cell["delay_bin"]] += cell["clicks"]
         if (cell["size"] or cell["size_before"]) and cell["delay_bin"] != NO_DELAY:
-            arrived = arrivals[epoch, cell["delay_bin"]]
-            arrived[COUNT_SUMS] += cell["clicks"] + cell["corrections"]
-            arrived[REWARD_SUMS] += abs(cell["reward"])
-            arrived[SQUARE_SUMS] += abs(cell["square"])
+            arrived, count = arrivals[epoch, cell["delay_bin"]], cell["clicks"] + cell["corrections"]
+            arrived[COUNT_SUMS] += count
+            arrived[REWARD_SUMS] += np.sign(count) * abs(cell["reward"])
+            arrived[SQUARE_SUMS] += np.sign(count) * abs(cell["square"])
         if not is_amount[index]:
             sums[epoch, arms[index], REWARD_SUMS] += cell["reward"]
             sums[epoch, arms[index], SQUARE_SUMS] += cell["square"]
-            holdout[epoch, REWARD_SUMS] += cell["holdout"] * cell["reward"]
-            holdout[epoch, SQUARE_SUMS] += cell["holdout"] * cell["square"]
+            holdout[epoch, REWARD_SUMS] += (cell["flags"] & HOLDOUT) * cell["reward"]
+            holdout[epoch, SQUARE_SUMS] += (cell["flags"] & HOLDOUT) * cell["square"]

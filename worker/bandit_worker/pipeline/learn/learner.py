@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from bandit_worker.bandits.policies.loading import BUILT_IN_CLASSES, load_policies
+from bandit_worker.columns.kernel import concatenate
 from bandit_worker.config import Config
 from bandit_worker.config.changes import Change
 from bandit_worker.config.experiment import ExperimentConfig
@@ -21,11 +22,12 @@ from bandit_worker.core.units import NEVER
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.problems import describe_problems
 from bandit_worker.messages.status import ClickCounts, EventCounts, ImpressionCounts, Status, Tally, Trouble
-from bandit_worker.pipeline.formats.evidence import Configure, Evidence, LearnerInput, Tick
+from bandit_worker.pipeline.formats.evidence import PAIRED_OUTCOME, Configure, Evidence, LearnerInput, Tick
 from bandit_worker.pipeline.formats.snapshot import SHARD, Snapshot
 from bandit_worker.pipeline.learn.assessment import Assessment
 from bandit_worker.pipeline.learn.cells import Cells, cells_by_experiment
 from bandit_worker.pipeline.learn.experiment import Experiment
+from bandit_worker.pipeline.learn.pairs import count_pairs
 
 _INBOX_BYTES, _MESSAGE_BYTES = 32 << 20, 2048
 _COPIES_OF_SAMPLES = 4  # that learning makes
@@ -191,7 +193,7 @@ class Learner:
         self._state.counts += evidence.counts
         self._inbox.append(evidence)
         self._inbox_bytes += evidence.impressions.nbytes + evidence.clicks.nbytes + _MESSAGE_BYTES
-        self._inbox_bytes += len(evidence.names.encoded)
+        self._inbox_bytes += len(evidence.names.encoded) + evidence.paired.nbytes
         self._inbox_bytes += _COPIES_OF_SAMPLES * (
             evidence.samples.rows.nbytes + evidence.samples.values.nbytes
         )
@@ -236,6 +238,8 @@ class Learner:
         if not self._inbox:
             return
         state, inbox, self._inbox, self._inbox_bytes = self._state, self._inbox, [], 0
+        if paired := [each.paired for each in inbox if len(each.paired)]:
+            state.pairs = count_pairs(state.pairs, concatenate(paired, PAIRED_OUTCOME), state.counts[CLICKS])
         earliest = self._set_clocks()
         spare_arms = MAX_ARMS_IN_ALL - sum(map(len, self._experiments.values()))
         for name, cells in cells_by_experiment(inbox, self._arm_names):

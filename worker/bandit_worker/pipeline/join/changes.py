@@ -1,0 +1,43 @@
+"""Collects what one shuffle message changes."""
+
+import numpy as np
+
+from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, combine
+from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate
+from bandit_worker.core.outcomes import CLICKS, IMPRESSIONS, OUTCOMES
+from bandit_worker.pipeline.formats.evidence import CLICK_CELL, IMPRESSION_CELL, PAIRED_OUTCOME, Samples
+
+_IMPRESSION_SUMS = np.array([LEAST, GREATEST, SUM, SUM])
+_CLICK_SUMS = np.array([SUM, SUM, *[SUM_FLOATS] * 4])
+UNCOUNTED = len(OUTCOMES)
+"""As the earlier outcome of a click that has just been read."""
+
+
+class Changes:
+    def __init__(self) -> None:
+        self.counts = np.zeros((2, len(OUTCOMES)), np.int64)
+        self.impression_cells: list[Table] = []
+        self.click_cells: list[Table] = []
+        self.samples: list[Samples] = []
+        self.paired: list[Table] = []
+        self.dead_letters: list[bytes] = []
+
+    def count_impressions(self, outcomes: Ints) -> None:
+        self.counts[IMPRESSIONS] += np.bincount(outcomes, minlength=len(OUTCOMES))
+
+    def count_clicks(self, rows: Table, before: Ints, after: Ints, is_final: Bools | bool) -> None:
+        """Move each from one count to another. The learner does that for a click with two rows."""
+        if (is_paired := rows["pair"] != 0).any():
+            paired = np.empty(len(rows), PAIRED_OUTCOME)
+            paired["pair"], paired["route"] = rows["pair"], rows["route"]
+            paired["outcome"], paired["is_final"] = after, is_final
+            self.paired.append(paired.compress(is_paired & ((before != after) | is_final)))
+            before, after = before[~is_paired], after[~is_paired]
+        self.counts[CLICKS] += np.bincount(after, minlength=UNCOUNTED)
+        self.counts[CLICKS] -= np.bincount(before, minlength=UNCOUNTED)[:UNCOUNTED]
+
+    def impressions(self) -> Table:
+        return combine(concatenate(self.impression_cells, IMPRESSION_CELL), _IMPRESSION_SUMS)
+
+    def clicks(self) -> Table:
+        return combine(concatenate(self.click_cells, CLICK_CELL), _CLICK_SUMS)

@@ -1,0 +1,59 @@
+"""Credits clicks to the entries that their ids name, whether those are impressions or units' windows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bandit_worker.columns.kernel import Ints, Table
+from bandit_worker.pipeline.formats.evidence import CLICK_CELL
+from bandit_worker.pipeline.join.attribution import (
+    CELLS_PER_CLICK,
+    DEDUP_ENTRIES_PER_CLICK,
+    credit_clicks,
+    watermark_seconds,
+)
+from bandit_worker.pipeline.join.changes import Changes
+from bandit_worker.pipeline.join.ledger import Ledger
+from bandit_worker.pipeline.join.memory import Memory
+from bandit_worker.pipeline.join.samples import samples_at
+
+_SUMS = ("clicks", "corrections", "reward", "square", "before", "square_before")
+
+
+class Step(NamedTuple):
+    """What the work on one message is given."""
+
+    memory: Memory
+    watermark: int
+    changes: Changes
+    ledger: Ledger | None
+    is_version_1: bool = False
+
+    def reserve(self, entries: int) -> None:
+        self.memory.reserve(entries, watermark_seconds(self.watermark))
+
+
+def credit(step: Step, rows: Table, outcomes: Ints, sign: int = 1) -> Ints:
+    """Decides the `outcomes` that are WAITING, and returns the place of each row's entry, or -1.
+
+    With a `sign` of -1, what they earn is taken away.
+    """
+    step.reserve(DEDUP_ENTRIES_PER_CLICK * len(rows))
+    memory, cells = step.memory, np.empty(CELLS_PER_CLICK * len(rows), CLICK_CELL)
+    places, cell_rows = np.empty(len(rows), np.int64), np.empty(len(cells), np.int64)
+    memory.used, filled = credit_clicks(
+        *(memory.entries, memory.slots, memory.used, step.watermark, rows, outcomes, cells, places),
+        *(memory.placements.table, memory.watched, cell_rows, step.is_version_1),
+    )
+    cells, cell_rows = cells[:filled], cell_rows[:filled]
+    samples = samples_at(memory, places[cell_rows], cells)
+    if sign < 0:
+        samples.rows["before"] += samples.rows["reward"]
+        samples.rows["reward"] *= -1
+        for name in _SUMS:
+            cells[name] *= -1
+    step.changes.click_cells.append(cells)
+    step.changes.samples.append(samples)
+    if step.ledger:
+        step.ledger.note_credits(memory.entries[places[cell_rows]], rows.take(cell_rows), cells)
+    return places
