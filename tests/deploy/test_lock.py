@@ -21,7 +21,9 @@ def test_the_lock_has_only_exact_versions_with_hashes_and_no_address():
 
 def test_the_lock_agrees_with_pyproject():
     project = tomllib.loads((FOLDER.parent / "pyproject.toml").read_text())["project"]
-    needed = map(Requirement, project["dependencies"] + project["optional-dependencies"]["msk"])
+    extras = re.findall(r"--extra (\w+)", (FOLDER.parent / "Makefile").read_text())
+    optional = [each for extra in extras for each in project["optional-dependencies"][extra]]
+    needed = map(Requirement, project["dependencies"] + optional)
     wanted = {canonicalize_name(each.name): each.specifier for each in needed}
     direct = {name for name, users in re.findall(ENTRY, LOCK.read_text()) if "pyproject.toml" in users}
     assert direct == wanted.keys(), "Run `make deploy-files`."

@@ -32,7 +32,9 @@ class CompositeIds:
         return shown.model_copy(update={"impression_id": f"{shown.impression_id}{ending.encode().hex()}"})
 
     def parts(self, fields: Fields, shape: Shape) -> list[Any]:
-        whole, count = fields["impression_id"], len(shape.id_places)
+        whole, count = fields.get("impression_id"), len(shape.id_places)
+        if whole is None or not count:
+            return []
         if count == 1:
             return [whole]
         if len(parts := whole.split(ID_PART_SEPARATOR)) == 1:
@@ -50,12 +52,22 @@ class CompositeIds:
                     raise SelectionError(
                         f"The config makes {field} a part of impression_id. Do not change it."
                     )
+        elif "unit_id" in fields:
+            units = dict(zip(shape.unit_places, shape.unit_parts(fields["unit_id"]), strict=True))
+            for steps, part in zip(shape.id_places, parts, strict=True):
+                if units.get(steps, str(part)) != str(part):
+                    raise SelectionError(
+                        "The config makes unit_id a part of impression_id, and this impression was logged "
+                        "with another, or with a digest. Give `reward` only one of the two."
+                    )
         return list(parts)
 
     def _values(self, fields: Fields) -> list[Any]:
         """A choice of one arm has no position, and an id needs all its parts."""
         known = {"position": self._shape.mapping.first_position} | fields
-        return [known.get(field) for field in self.shared.values()]
+        shape, unit = self._shape, fields.get("unit_id")
+        units = dict(zip(shape.unit_places, shape.unit_parts(unit), strict=True)) if unit else {}
+        return [units.get(shape.id_places[index], known.get(field)) for index, field in self.shared.items()]
 
     def _ending(self, whole: str) -> list[Any]:
         with suppress(ValueError, RecursionError):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from pydantic_core import PydanticSerializationError
 
 from bandit_worker.client.outgoing import EventWriter
+from bandit_worker.client.rewards import RewardRules
 from bandit_worker.client.topic import TopicClient
 from bandit_worker.config import Config
 from bandit_worker.core.errors import BanditError, SelectionError
@@ -62,6 +63,7 @@ class KafkaConnection:
             logger.warning("%s", problem)
         self.identify = self._writer.ids.identify if self._writer.ids.shared else None
         """Makes a new impression's id fit a composite one, where that is needed."""
+        self.rewards = RewardRules(config)
         self._is_closed = self._has_overflowed = False
         self._read_s = -float("inf")
         self.dropped_events = 0

@@ -1,9 +1,10 @@
 """Writes events in the shape that the config reads, once probes have shown that they read back."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import islice
-from typing import Any
+from itertools import islice, product
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
@@ -14,15 +15,29 @@ from bandit_worker.config import Config
 from bandit_worker.config.fields import FieldsConfig
 from bandit_worker.config.paths import HEADERS, ITEM, KEY
 from bandit_worker.core.errors import SelectionError
-from bandit_worker.messages.events import STREAMS, Click, Impression, Stream
+from bandit_worker.messages.events import CLICK_METRIC, ID_PART_SEPARATOR, STREAMS, Click, Impression, Stream
 
 _OWN_PRODUCER = 'send them with your own producer, and ask `serve` with "send": false'
-_ALL = "impression_id"  # which every event has
-_PROBE = {"impression_id": "0f" * 16, "timestamp": datetime(2026, 3, 25, 14, 15, 16, tzinfo=UTC)}
+_ALL = ""  # in place of a field
+_PROBE_ID, _PROBE_TIME = "0f" * 16, datetime(2026, 3, 25, 14, 15, 16, tzinfo=UTC)
 _OPTIONAL: dict[Stream, Fields] = {
-    "impressions": {"position": 3, "policy_version": 7, "eligible": ["probe", "other"], "holdout": True},
+    "impressions": {
+        "position": 3,
+        "policy_version": 7,
+        "eligible": ["probe", "other"],
+        "holdout": True,
+        "kept": True,
+    },
     "clicks": {"reward": 2.5, "click_id": "probe-click", "metric": "probe-metric"},
 }
+
+
+class _Form(NamedTuple):
+    """Which ids an event has. A config may take events of one form, and not of another."""
+
+    stream: Stream
+    has_id: bool
+    has_unit: bool
 
 
 class EventWriter:
@@ -39,23 +54,57 @@ class EventWriter:
         }
         self._topics = {stream: shape.mapping.topic for stream, shape in self._shapes.items()}
         self.ids = CompositeIds(self._shapes["impressions"])
-        self._refusals = {stream: dict(self._find_refusals(stream)) for stream in STREAMS}
+        self._unit_experiments = {name for name, each in config.experiments.items() if each.is_by_unit}
+        self._refusals = {
+            form: dict(self._find_refusals(form))
+            for form in map(_Form._make, product(STREAMS, (True, False), (False, True)))
+            if form.has_id or form.has_unit
+        }
         """Why an event that has this field cannot be sent."""
 
     @property
     def problems(self) -> list[str]:
-        return [text for refusals in self._refusals.values() for text in refusals.values()]
+        """Of the events that this config's experiments call for."""
+        config, by_unit = self._config, self._unit_experiments
+        forms = [_Form(stream, True, False) for stream in STREAMS if len(by_unit) < len(config.experiments)]
+        if by_unit:
+            forms += [_Form("impressions", True, True), _Form("clicks", False, True)]
+        texts = [text for form in forms for text in self._refusals[form].values()]
+        shape = self._shapes["impressions"]
+        if (
+            not (by_unit or texts)
+            and shape.unit_places
+            and _ALL in self._refusals[_Form("impressions", True, True)]
+        ):
+            texts.append(
+                "This selector cannot write unit_id where [fields.impression] reads it, so it leaves it out, "
+                "and the worker cannot tell bots from people. Give it a plain path."
+            )
+        if (by_unit or config.assignments) and not shape.places["kept"]:
+            texts.append(
+                "[fields.impression] has no place for `kept`, so the worker will take a unit's repeats for "
+                "fresh draws. Give it a path."
+            )
+        return list(dict.fromkeys(texts))
 
     def encode(self, event: Impression | Click) -> tuple[str, bytes]:
         """The topic and the record's value."""
         stream: Stream = "impressions" if isinstance(event, Impression) else "clicks"
-        if refusals := self._refusals[stream]:
+        form = _Form(stream, event.impression_id is not None, event.unit_id is not None)
+        if refusals := self._refusals[form]:
+            if _ALL in refusals and form.has_id and form.has_unit and not self._needs_unit(event):
+                return self.encode(event.model_copy(update={"unit_id": None}))
             for field, text in refusals.items():
-                if getattr(event, field) is not None:
+                if field == _ALL or getattr(event, field) is not None:
                     raise SelectionError(text)
         if self._is_plain:
             return self._topics[stream], event.model_dump_json(exclude_none=True).encode()
         fields = (shape := self._shapes[stream]).spelled(event)
+        is_whole = len(shape.unit_places) > 1 and ID_PART_SEPARATOR not in (
+            event.unit_id or ID_PART_SEPARATOR
+        )
+        if is_whole and fields.get("experiment") in self._unit_experiments:  # an id may look like a digest
+            raise shape.wrong_unit()
         record = shape.record(fields, self.ids.parts(fields, shape))
         if not shape.is_labelled:
             return self._topics[stream], to_json(record)
@@ -65,9 +114,17 @@ class EventWriter:
         value.headers = [(name, text.encode()) for name, text in (headers or {}).items()]
         return self._topics[stream], value
 
-    def _find_refusals(self, stream: Stream) -> Iterator[tuple[str, str]]:
+    def _needs_unit(self, event: Impression | Click) -> bool:
+        """Elsewhere it only helps to find bots, which is not worth losing the event for."""
+        if isinstance(event, Impression):
+            return (event.experiment or self._config.untagged_experiment) in self._unit_experiments
+        experiments = map(self._config.experiments.__getitem__, self._unit_experiments)
+        return any((event.metric or CLICK_METRIC) in each.rewards for each in experiments)
+
+    def _find_refusals(self, form: _Form) -> Iterator[tuple[str, str]]:
+        stream = form.stream
         config, shape, table = self._config, self._shapes[stream], f"[fields.{stream.removesuffix('s')}]"
-        if obstacle := self._obstacle(shape):
+        if obstacle := self._obstacle(shape, form):
             yield _ALL, f"This selector cannot send {stream}: {obstacle}, or {_OWN_PRODUCER}."
             return
         trials: list[tuple[str, Fields]] = [
@@ -77,13 +134,14 @@ class EventWriter:
         if stream == "impressions":
             trials += [("context", {"context": {name: f"probe-{name}" for name in config.feature_names}})]
         for field, more in trials:
-            if cause := self._misreading(shape, self._probe(stream, more)):
-                what = stream if field == _ALL else f"{stream} that have `{field}`"
+            if cause := self._misreading(shape, self._probe(form, more)):
+                named = field or ("unit_id" if form.has_unit else None)
+                what = f"{stream} that have `{named}`" if named else stream
                 yield field, f"This selector cannot send {what}: {cause}. Change {table}, or {_OWN_PRODUCER}."
                 if field == _ALL:
                     return
 
-    def _obstacle(self, shape: Shape) -> str | None:
+    def _obstacle(self, shape: Shape, form: _Form) -> str | None:
         if self._config.schema_file_on(topic := shape.mapping.topic):
             return f"{topic} has a schema_file, and it writes only JSON. Use a topic of JSON"
         if self._config.registry:
@@ -91,21 +149,31 @@ class EventWriter:
                 f"the config has a [registry], and it writes only JSON. If {topic} takes plain JSON, leave "
                 "[registry] out of this application's config"
             )
-        if len(shape.id_places) != len(self._shapes["impressions"].id_places):
+        if form.has_unit and not shape.unit_places:
+            return "the config does not read their unit_id. Give it a path in [fields]"
+        if not (form.has_unit or shape.id_places):
+            return "the config does not read their impression_id, and they have no unit. Give the `unit`"
+        counts = {len(each.unit_places) for each in self._shapes.values()} - {0, 1}
+        if form.has_unit and len(counts) > 1:
+            return "unit_id has another number of parts in clicks than in impressions. Make the two alike"
+        if form.has_id and len(shape.id_places) not in (0, len(self._shapes["impressions"].id_places)):
             return "their impression_id has another number of parts than the impressions'. Make the two alike"
         return None
 
-    def _probe(self, stream: Stream, more: Fields) -> Impression | Click:
-        usual = _PROBE | {
-            "arm": "probe",
-            "experiment": next(iter(self._config.experiments)),
-            "propensity": 0.25,
-        }
-        shown = Impression.model_validate(usual | more)
-        shown = self.ids.identify(shown) if self.ids.shared else shown
-        if stream == "impressions":
-            return shown
-        return Click.model_validate(_PROBE | {"impression_id": shown.impression_id, "reward": 1} | more)
+    def _probe(self, form: _Form, more: Fields) -> Impression | Click:
+        parts = max(len(shape.unit_places) for shape in self._shapes.values())
+        unit = ID_PART_SEPARATOR.join(f"probe-unit-{part}" for part in range(parts or 1))
+        usual = {"timestamp": _PROBE_TIME, "unit_id": unit if form.has_unit else None}
+        choice = {"arm": "probe", "experiment": next(iter(self._config.experiments)), "propensity": 0.25}
+        # A click with no unit may be on an impression whose id holds one.
+        has_unit = {"unit_id": unit} if form.stream == "clicks" else {}
+        shown = Impression.model_validate(usual | choice | has_unit | {"impression_id": _PROBE_ID} | more)
+        with suppress(SelectionError):  # the misreading that follows says why
+            shown = self.ids.identify(shown) if self.ids.shared else shown
+        ids = {"impression_id": shown.impression_id if form.has_id else None}
+        if form.stream == "impressions":
+            return shown.model_copy(update=ids)
+        return Click.model_validate(usual | ids | {"reward": 1} | more)
 
     def _misreading(self, shape: Shape, probe: Impression | Click) -> str | None:
         """How the worker would read something other than what was sent."""
@@ -127,8 +195,11 @@ class EventWriter:
             root[ITEM] = items[0]
             if "position" in fields and not mapping.paths["position"]:
                 return "the position is the place in a list, and it writes one impression in each record"
-        id_parts = zip(mapping.paths["impression_id"], self.ids.parts(fields, shape), strict=True)
+        id_parts = zip(mapping.paths["impression_id"], self.ids.parts(fields, shape), strict=False)
         expected = [("impression_id", path, part) for path, part in id_parts]
+        if unit := fields.pop("unit_id", None):
+            unit_parts = zip(mapping.paths["unit_id"], shape.unit_parts(unit), strict=True)
+            expected += [("unit_id", path, part) for path, part in unit_parts]
         for field, value in fields.items():
             if shape.places.get(field) or field == "arm":  # the config derives one with no place of its own
                 # Of a composite click id, one part is enough.

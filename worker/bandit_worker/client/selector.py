@@ -2,62 +2,95 @@
 
 import os
 import random
-import struct
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from datetime import UTC, datetime
-from hashlib import blake2b
+from enum import Enum
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from pydantic import ValidationError
 
 from bandit_worker.config import Config
+from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.config.section import suggestion
 from bandit_worker.core.errors import NoPolicyError, SelectionError
-from bandit_worker.core.limits import MAX_POSITION
+from bandit_worker.core.limits import MAX_ID_LENGTH, MAX_POSITION
 from bandit_worker.decision.chooser import Chooser, uniform_distribution
-from bandit_worker.decision.distribution import ActionDistribution
+from bandit_worker.decision.distribution import ActionDistribution, Slate
+from bandit_worker.decision.stickiness import Assignment, standing_before_policy, standing_under
+from bandit_worker.decision.units import uniform_draws, unit_digest, unit_hash
 from bandit_worker.messages.events import ID_PART_SEPARATOR, Click, Impression, as_name, as_text
 from bandit_worker.messages.policy import Policy
-from bandit_worker.messages.problems import describe_problems
 
 if TYPE_CHECKING:
+    from bandit_worker.client.assignments.keeper import Assignments
     from bandit_worker.client.connection import KafkaConnection
+
+
+class _Default(Enum):
+    NOT_GIVEN = "not given"
+
 
 Context = Mapping[str, Any]
 Eligible = Collection[str | int | bool]
+Identifier = str | int | Sequence[str | int]
+"""A composite one is a list of its parts."""
+Keep = str | int | bool | None | _Default
 
-_TWO_WORDS = struct.Struct("<QQ")
-_TO_UNIT = 2.0**-53
+_NOT_GIVEN = _Default.NOT_GIVEN
 _FIRST_POLICY_WAIT_S = 3.0
-_TEMPLATE = Impression(impression_id="template", arm="template")
+_NOT_CONNECTED = "Only a selector from Selector.connect can send events."
+_NO_FIELDS = dict.fromkeys(Impression.model_fields)
+_NO_EXTRAS = {"__pydantic_extra__": None, "__pydantic_private__": None}
 
 
 class Selector:
-    """Safe across threads and forks. No decision waits for the network."""
+    """Safe across threads and forks. No decision waits for the network, unless Redis keeps its unit's arm."""
 
-    def __init__(self, policies: Iterable[Policy] = (), seed: int | None = None) -> None:
-        """A `seed` makes the choices repeatable, for tests."""
+    def __init__(
+        self,
+        policies: Iterable[Policy] = (),
+        seed: int | None = None,
+        assignments: MutableMapping[str, str] | None = None,
+    ) -> None:
+        """A `seed` makes the choices repeatable, for tests. `assignments` keeps units on their arms."""
         self._choosers: dict[str, Chooser] = {}
         # Not the `random` module's shared state, which an application may seed and a fork would copy.
         self._entropy = os.urandom if seed is None else random.Random(seed).randbytes
         self._config: Config | None = None
         self._connection: KafkaConnection | None = None
+        self._assignments: Assignments | None = None
+        if assignments is not None:
+            from bandit_worker.client.assignments import keeper
+
+            if not hasattr(assignments, "setdefault"):
+                raise SelectionError("`assignments` is a mapping, such as a dict. A URL goes in the config.")
+            self._assignments = keeper.Assignments(assignments)
         for policy in policies:
             self.update(policy)
 
     @classmethod
-    def connect(cls, config: Config | str | os.PathLike[str], wait_s: float = _FIRST_POLICY_WAIT_S) -> Self:
+    def connect(
+        cls,
+        config: Config | str | os.PathLike[str],
+        wait_s: float = _FIRST_POLICY_WAIT_S,
+        assignments: MutableMapping[str, str] | None = None,
+    ) -> Self:
         """Follow the policies topic in the background. Waits up to `wait_s` to have read it once.
 
         It does not fail if Kafka is down: configured arms are served evenly until a policy arrives.
         If it could not write events in the shape that the config reads, it logs why, and `send` raises.
+        `assignments` takes the place of the config's `[assignments]`.
         """
         from bandit_worker.client.connection import KafkaConnection  # a selector without Kafka starts sooner
 
-        selector = cls()
-        selector._config = config if isinstance(config, Config) else Config.load(config)
-        selector._connection = KafkaConnection(selector._config, selector.update)
+        selector = cls(assignments=assignments)
+        selector._config = config = config if isinstance(config, Config) else Config.load(config)
+        if config.assignments and assignments is None:
+            from bandit_worker.client.assignments import keeper
+
+            selector._assignments = keeper.Assignments.open(config.assignments)
+        selector._connection = KafkaConnection(config, selector.update)
         selector._connection.await_first_read(wait_s)
         return selector
 
@@ -82,13 +115,17 @@ class Selector:
         experiment: str,
         context: Context | None = None,
         eligible: Eligible | None = None,
-        unit: str | int | None = None,
+        unit: Identifier | None = None,
+        keep: Keep = _NOT_GIVEN,
+        assign: bool = True,
     ) -> Impression:
         """Choose one arm, and return the impression to send.
 
-        With a `unit`, such as a user id, the same policy and request always give the same arm.
+        With a `unit`, such as a user id, the same policy and request always give the same arm, and with
+        assignments every policy does. An application that remembers arms itself passes the unit's as `keep`,
+        or None if it has none yet. With `assign=False`, assignments are read and not made.
         """
-        return self._decide(experiment, None, context, eligible, unit)[0]
+        return self._decide(experiment, None, context, eligible, unit, keep, assign)[0]
 
     def select_slate(
         self,
@@ -96,47 +133,46 @@ class Selector:
         length: int,
         context: Context | None = None,
         eligible: Eligible | None = None,
-        unit: str | int | None = None,
+        unit: Identifier | None = None,
     ) -> list[Impression]:
-        """Choose `length` different arms: one impression for each position."""
-        return self._decide(experiment, length, context, eligible, unit)
+        """Choose `length` different arms: one impression for each position. Assignments keep no slates."""
+        return self._decide(experiment, length, context, eligible, unit, _NOT_GIVEN, False)
 
     def send(self, events: Impression | Click | Iterable[Impression | Click]) -> bool:
         """Queue events for Kafka, without waiting. False if the queue is full, and they were dropped."""
         if self._connection is None:
-            raise SelectionError("Only a selector from Selector.connect can send events.")
+            raise SelectionError(_NOT_CONNECTED)
         return self._connection.send([events] if isinstance(events, Impression | Click) else list(events))
 
     def reward(
         self,
-        impression_id: str | int | Sequence[str | int],
+        impression_id: Identifier | None = None,
         reward: float | None = None,
         click_id: str | int | None = None,
         metric: str | None = None,
+        unit: Identifier | None = None,
     ) -> bool:
-        """Send a click on an earlier impression, timed now. An experiment of amounts needs the `reward`.
+        """Send a click on an earlier impression, by a unit, or both, timed now. An amount needs its `reward`.
 
         A composite id that the selector did not make is given as a list of its parts.
         """
+        if self._connection is None:
+            raise SelectionError(_NOT_CONNECTED)
         if isinstance(impression_id, list | tuple):
             try:
                 impression_id = ID_PART_SEPARATOR.join(map(as_text, impression_id))
             except ValueError as error:
                 raise SelectionError(f"impression_id: each part {error}") from None
-        experiments = self._config.experiments.values() if self._config else ()
-        if reward is None and all(each.reward != "gaussian" for each in experiments):
-            reward = 1
-        fields = {
-            "impression_id": impression_id,
-            "reward": reward,
-            "click_id": click_id,
-            "metric": metric,
-            "timestamp": datetime.now(UTC),
-        }
-        try:
-            return self.send(Click.model_validate(fields))
-        except ValidationError as error:
-            raise SelectionError(describe_problems(error)) from None
+        return self.send(
+            self._connection.rewards.click(
+                impression_id, _unit_text(unit), reward=reward, click_id=click_id, metric=metric
+            )
+        )
+
+    @property
+    def assignments(self) -> "Assignments | None":
+        """What keeps units on their arms, for its health and counts."""
+        return self._assignments
 
     @property
     def connection(self) -> "KafkaConnection | None":
@@ -147,13 +183,15 @@ class Selector:
         """Deliver what is queued, and stop following. It also happens when the program exits."""
         if self._connection:
             self._connection.close(timeout_s)
+        if self._assignments:
+            self._assignments.close()
 
     def _chooser(self, experiment: str) -> Chooser | None:
         if self._connection:
             self._connection.ensure_started()
         return self._choosers.get(experiment)
 
-    def _before_first_policy(self, experiment: str, eligible: list[str] | None) -> ActionDistribution:
+    def _settings(self, experiment: str) -> ExperimentConfig:
         settings = self._config.experiments.get(experiment) if self._config else None
         if settings is None:
             known = list(self._config.experiments if self._config else self._choosers)
@@ -161,6 +199,10 @@ class Selector:
                 f"There is no experiment {experiment!r}; "
                 f"{suggestion(experiment, known) if known else 'give the selector a policy'}"
             )
+        return settings
+
+    def _before_first_policy(self, experiment: str, eligible: list[str] | None) -> ActionDistribution:
+        settings = self._settings(experiment)
         if not settings.arms and not eligible:
             raise NoPolicyError(
                 f"{experiment!r} has no policy yet. List its arms in the config, or pass `eligible`."
@@ -176,50 +218,135 @@ class Selector:
         length: int | None,
         context: Context | None,
         eligible: Eligible | None,
-        unit: str | int | None,
+        unit: Identifier | None,
+        keep: Keep,
+        assign: bool,
     ) -> list[Impression]:
         if isinstance(eligible, str):
             raise SelectionError("`eligible` is a list of arms, not one string.")
         allowed = None if eligible is None else [arm if type(arm) is str else _name(arm) for arm in eligible]
         chooser = self._chooser(experiment)
         context = _plain(context) if context else None
+        unit = None if unit is None else _unit_text(unit)
+        rules = chooser.policy if chooser else self._settings(experiment)
+        assignments = self._assignments if rules.sticky and unit and length is None else None
+        can_keep = assignments is not None or keep is not _NOT_GIVEN
+        if rules.attribution == "unit":
+            _check_unit_request(experiment, unit, length, is_safe=can_keep or not rules.sticky)
+            unit_id = unit
+        else:
+            unit_id = unit and unit_digest(unit)
+
+        request = experiment, chooser, context, allowed, unit
+        outcome = (
+            self._stick(*request, keep, assignments, assign) if can_keep else self._draw(*request, length)
+        )
+        common = {
+            **_NO_FIELDS,
+            "unit_id": unit_id,
+            "timestamp": datetime.now(UTC),
+            "experiment": experiment,
+            "holdout": outcome.is_holdout,
+            "context": context,
+        }
+        if isinstance(outcome, Assignment):
+            impressions = [_impression(common, arm=outcome.arm, kept=True)]
+        else:
+            common["policy_version"] = chooser.policy.version if chooser else None
+            common["eligible"] = None if allowed is None else outcome.among
+            impressions = []
+            for index, arm in enumerate(outcome.arms):
+                position, propensity = length and index + 1, outcome.propensities[index]
+                impressions.append(_impression(common, arm=arm, position=position, propensity=propensity))
+        if self._connection and self._connection.identify:
+            return list(map(self._connection.identify, impressions))
+        return impressions
+
+    def _draw(
+        self,
+        experiment: str,
+        chooser: Chooser | None,
+        context: Context | None,
+        allowed: list[str] | None,
+        unit: str | None,
+        length: int | None,
+        former_arm: str | None = None,
+    ) -> Slate:
         distribution = (
             chooser.distribution(context, allowed)
             if chooser
             else self._before_first_policy(experiment, allowed)
         )
-        arms = distribution.arms
-        if length is not None and not 1 <= length <= min(len(arms), MAX_POSITION):
+        if length is not None and not 1 <= length <= min(len(distribution.arms), MAX_POSITION):
+            count = len(distribution.arms)
             raise SelectionError(
-                f"A slate of {length} cannot be filled from the {len(arms)} arms that may be served."
+                f"A slate of {length} cannot be filled from the {count} arms that may be served."
             )
+        u, v = uniform_draws(unit_hash(experiment, unit, former_arm) if unit else self._entropy(16))
+        return distribution.draw(length or 1, u, v)
 
-        randomness = (
-            self._entropy(16)
-            if unit is None
-            else blake2b(f"{experiment}\0{unit}".encode(errors="replace"), digest_size=16).digest()
+    def _stick(
+        self,
+        experiment: str,
+        chooser: Chooser | None,
+        context: Context | None,
+        allowed: list[str] | None,
+        unit: str | None,
+        keep: Keep,
+        assignments: "Assignments | None",
+        assign: bool,
+    ) -> Assignment | Slate:
+        draw = partial(self._draw, experiment, chooser, context, allowed, unit, None)
+        if chooser and chooser.policy.state == "shipped":  # assignments stay, for if the shipment is undone
+            return draw()
+        standing_of = (
+            partial(standing_under, chooser, allowed)
+            if chooser
+            else partial(standing_before_policy, self._settings(experiment), allowed)
         )
-        one, other = _TWO_WORDS.unpack(randomness)
-        drawn = distribution.draw(length or 1, (one >> 11) * _TO_UNIT, (other >> 11) * _TO_UNIT)
-        now, impressions = datetime.now(UTC), []
-        for index, arm in enumerate(drawn.arms):
-            fields = {
-                "impression_id": os.urandom(16).hex(),
-                "timestamp": now,
-                "arm": arm,
-                "experiment": experiment,
-                "position": length and index + 1,
-                "propensity": drawn.propensities[index],
-                "policy_version": chooser.policy.version if chooser else None,
-                "eligible": None if allowed is None else arms,
-                "holdout": drawn.is_holdout,
-                "context": context,
-            }
-            # A copy is not validated, which would cost a Python call for each feature and eligible arm.
-            impressions.append(_TEMPLATE.model_copy(update=fields))
-        if self._connection and self._connection.identify:
-            return list(map(self._connection.identify, impressions))
-        return impressions
+        arm = None if keep is None or keep is _NOT_GIVEN else _name(keep) or None
+        if arm and standing_of(Assignment(arm)) == "kept":
+            # The unit's hash decided its holdout mark then, and gives it again.
+            holdout = chooser.policy.holdout if chooser else 0
+            return Assignment(arm, uniform_draws(unit_hash(experiment, unit))[0] < holdout if unit else None)
+        if assignments and unit:
+            version = chooser.policy.version if chooser else 0
+            return assignments.settle(experiment, unit, version, standing_of, draw, assign)
+        return draw(arm)
+
+
+def _check_unit_request(experiment: str, unit: str | None, length: int | None, is_safe: bool) -> None:
+    if length is not None:
+        problem = ", so each unit has one arm, and no slate. Use `select`, with an arm for each whole slate."
+    elif not unit:
+        problem = ". Give the `unit`, such as the user's id."
+    elif len(unit) > MAX_ID_LENGTH:
+        problem = f", whose id may have at most {MAX_ID_LENGTH:,} characters. Give a shorter `unit`."
+    elif not is_safe:
+        problem = (
+            ", and nothing keeps a unit on its first arm. Add [assignments] to the config, give the selector "
+            "`assignments`, or pass the unit's arm as `keep` (None if it has none yet). If units may change "
+            "arms, set sticky = false."
+        )
+    else:
+        return
+    raise SelectionError(f"{experiment!r} attributes by unit{problem}")
+
+
+def _impression(common: dict[str, Any], **own: object) -> Impression:
+    """As unpickling makes one. Validation would cost a Python call for each feature and eligible arm."""
+    fields, impression = {**common, **own, "impression_id": os.urandom(16).hex()}, object.__new__(Impression)
+    impression.__setstate__({"__dict__": fields, "__pydantic_fields_set__": set(fields), **_NO_EXTRAS})
+    return impression
+
+
+def _unit_text(unit: object) -> str | None:
+    """An empty id is none, as it is to the worker."""
+    if isinstance(unit, (list, tuple)):
+        return (
+            ID_PART_SEPARATOR.join(map(str, unit)) if unit and None not in unit and "" not in unit else None
+        )
+    return None if unit is None else f"{unit}" or None
 
 
 def _name(arm: object) -> str:

@@ -1,5 +1,6 @@
 """Puts an event's fields where one mapping reads them."""
 
+import re
 from copy import deepcopy
 from datetime import UTC
 from typing import Any
@@ -9,10 +10,14 @@ from pydantic_core import to_json
 from bandit_worker.client.places import Mark, Steps, demands, is_writable, joined, put, steps_to
 from bandit_worker.config.mapping import EventMapping
 from bandit_worker.config.paths import HEADERS, ITEM, KEY, Path
-from bandit_worker.messages.events import Click, Impression
+from bandit_worker.core.errors import SelectionError
+from bandit_worker.decision.units import DIGEST_DIGITS
+from bandit_worker.messages.events import ID_PART_SEPARATOR, Click, Impression
 from bandit_worker.messages.timestamps import UNIX_SECONDS
 
 Fields = dict[str, Any]
+
+_DIGEST = re.compile(f"[0-9a-f]{{{DIGEST_DIGITS}}}")
 
 
 def as_header(value: object) -> str:
@@ -37,7 +42,10 @@ class Shape:
             if field not in ("impression_id", "context"):
                 self.places[field] = [each for each in map(self._steps, paths) if each not in taken]
                 taken += [each for each in self.places[field] if Mark.NOWHERE not in each]
+        self.unit_places = list(map(self._steps, mapping.paths["unit_id"]))
         whole = self.places | ({"impression_id": self.id_places} if len(self.id_places) == 1 else {})
+        if len(self.unit_places) > 1:
+            del whole["unit_id"]
         # The usual cases are decided here, and not for each event.
         self._top_keys = {
             field: key
@@ -65,6 +73,10 @@ class Shape:
     def writes(self, field: str, path: Path) -> bool:
         return self._steps(path) in self.places[field]
 
+    def derives(self, field: str) -> bool:
+        """Whether the config reads it from something other than what is written for it."""
+        return bool(self.mapping.paths[field]) and not any(map(is_writable, self.places[field]))
+
     def is_taken(self, path: Path) -> bool:
         """By one of the event's own fields."""
         return self._steps(path) in self._taken
@@ -79,6 +91,20 @@ class Shape:
         if not mapping.first_position and "position" in fields:
             fields["position"] -= 1
         return fields
+
+    def unit_parts(self, unit: str) -> list[str]:
+        """One for each of its places. A digest has no parts, so each place holds all of it."""
+        if (count := len(self.unit_places)) <= 1 or _DIGEST.fullmatch(unit):
+            return [unit] * count
+        if len(parts := unit.split(ID_PART_SEPARATOR)) != count or "" in parts:
+            raise self.wrong_unit()
+        return parts
+
+    def wrong_unit(self) -> SelectionError:
+        names, count = " and ".join(map(str, self.mapping.paths["unit_id"])), len(self.unit_places)
+        return SelectionError(
+            f"The config makes unit_id of {names}. Give `unit` as a list of the {count} parts."
+        )
 
     def record(self, fields: Fields, id_parts: list[Any]) -> Fields:
         """With `_key` and `_headers`, if it has them."""
@@ -96,6 +122,9 @@ class Shape:
             put(record, steps, value if isinstance(value, str) else deepcopy(value))
         if len(id_parts) > 1:
             for steps, part in zip(self.id_places, id_parts, strict=True):
+                _put_field(record, steps, part)
+        if len(self.unit_places) > 1 and "unit_id" in fields:
+            for steps, part in zip(self.unit_places, self.unit_parts(fields["unit_id"]), strict=True):
                 _put_field(record, steps, part)
         for field, value in fields.items():
             if key := self._top_keys.get(field):

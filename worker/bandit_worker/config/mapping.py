@@ -40,6 +40,9 @@ class EventMapping:
         taken = _entered(path for paths in mapped.values() for path in paths)
         taken |= _entered(own_features.values()) - {"context"}
         taken |= {"metric"} if metric else set()
+        # Nor is "unit_id", with `arm = "unit_id"`.
+        read = [*own_features.values(), *(path for paths in mapped.values() for path in paths)]
+        taken |= {"unit_id", "kept"} & {chain[0] for path in read for chain in path.chains()}
         paths = {
             field: mapped.get(
                 field, () if field in taken and not info.is_required() else (parse_path(field),)

@@ -235,6 +235,17 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_assignments(self) -> Self:
+        for name, each in self.experiments.items():
+            least = max(2 * each.attribution_window, timedelta(minutes=1))
+            if self.assignments and self.assignments.expire_after < least:
+                raise ValueError(
+                    f"assignments.expire_after must be at least a minute, and twice the attribution_window "
+                    f"of {name!r}, or units would change arms while they are measured"
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_sources(self) -> Self:
         names = dict.fromkeys(_RECORDING_NAMES, "a part of every recording")
         for name, source in self.sources.items():

@@ -37,6 +37,7 @@ class Chooser:
         weights = np.array([arm.weight for arm in self._served])
         shares = (weights - policy.uniform_share / max(len(weights), 1)).clip(0)
         self._shares = shares / shares.sum() if shares.sum() > 1e-12 else weights
+        self.arms = {arm.arm: arm for arm in policy.arms}
         self._not_new = {arm.arm for arm in policy.arms if arm.status not in ("new", "retired")}
         self._cache: dict[frozenset[str] | None, ActionDistribution] = {}
         # Not a method: a distribution that pointed back here would keep old policies until a collection.

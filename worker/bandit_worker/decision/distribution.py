@@ -17,6 +17,8 @@ class Slate(NamedTuple):
     arms: list[str]
     propensities: list[float]
     is_holdout: bool
+    among: list[str]
+    """The arms that it was drawn from."""
 
 
 class ActionDistribution:
@@ -47,7 +49,7 @@ class ActionDistribution:
         mixture = mix_uniform(self._shares.item(first), uniform, count)
         weight = self.weights[first] if self.weights else min(mixture, 1.0)
         if length == 1:
-            return Slate([self.arms[first]], [weight], u < self._holdout)
+            return Slate([self.arms[first]], [weight], u < self._holdout, self.arms)
 
         if length not in self._slates:
             rankings = self._rank(length)
@@ -61,7 +63,7 @@ class ActionDistribution:
         )
         rest = [arm for arm in order if arm != first][: length - 1]
         propensities = [weight, *map(later.item, range(length - 1), rest)]
-        return Slate([self.arms[arm] for arm in (first, *rest)], propensities, u < self._holdout)
+        return Slate([self.arms[arm] for arm in (first, *rest)], propensities, u < self._holdout, self.arms)
 
     def propensities(self, positions: NDArray[np.intp]) -> Floats:
         """[row, arm] What `draw` logs at each row's position, from 0. Rows are contexts, or share one."""
