@@ -148,6 +148,11 @@ class ExperimentConfig(Section):
         return self.control or (self.arms[0] if self.arms else None)
 
     @property
+    def wants_comparisons(self) -> bool:
+        """Whether they are the point of the experiment, so that the control is guaranteed traffic."""
+        return bool(self.is_by_unit or self.control or self.watch)
+
+    @property
     def is_logistic(self) -> bool:
         return self.spec.link == "logit"
 
@@ -228,6 +233,11 @@ class ExperimentConfig(Section):
                 raise ValueError("a guardrail is relative to the control; set control, or list the arms")
             if self.control_arm in self.disabled:
                 raise ValueError("a guardrail is relative to the control, which is disabled; choose another")
+            if self.is_contextual and not self.holdout:
+                raise ValueError(
+                    "a contextual policy shows each arm to other visitors, so a guardrail can compare them "
+                    "only in the holdout; set holdout"
+                )
         return self
 
     @model_validator(mode="after")

@@ -33,6 +33,9 @@ MAX_ARMS = 10_000
 MAX_UNLISTED_ARMS = 1_000
 MAX_ARMS_IN_ALL = 100_000
 MAX_MODEL_NUMBERS = 200_000  # a contextual policy then fits Kafka's default message size
+MAX_ARMS_COMPARED_UNASKED = 100  # with more, comparisons need `control`, `watch` or attribution by unit
+MAX_COMPARISONS = 1_000  # in one policy
+MAX_STRATA_ROWS = 1 << 18  # for one metric of one experiment, of 56 bytes each
 MAX_ARMS_IN_METRICS = 1_000
 MAX_ARMS_IN_ALL_METRICS = 5_000
 

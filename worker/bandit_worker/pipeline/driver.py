@@ -1,5 +1,6 @@
 """Runs the stages in a row in one process: decode, join, learn and publish."""
 
+import logging
 from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
 
@@ -19,6 +20,8 @@ from bandit_worker.pipeline.ingest.outbox import Outbox
 from bandit_worker.pipeline.ingest.records import Records, Rows
 from bandit_worker.pipeline.join.shard import Shard
 from bandit_worker.pipeline.learn.learner import Learner, configure_record
+
+logger = logging.getLogger(__name__)
 
 # Here one shard does the work of many, so it gets more room between sweeps.
 _SPARE_ENTRIES = 1 << 22
@@ -104,6 +107,8 @@ class Driver:
     def tick(self) -> None:
         """Bring the models up to date, under a new version."""
         self.learner.apply(Tick(author="", least_version=0))
+        while self.learner.stops:
+            logger.warning("%s", self.learner.stops.pop(0))
 
     def policy(self, experiment: str) -> Policy | None:
         return self.learner.policy(experiment, datetime.now(UTC))

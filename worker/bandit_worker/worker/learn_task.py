@@ -73,6 +73,8 @@ class LearnTask:
             self.learner.apply(record)
             while self.learner.fresh_starts:
                 logger.warning("%s: %s", *self.learner.fresh_starts.pop(0))
+            while self.learner.stops:
+                logger.warning("%s", self.learner.stops.pop(0))
             if isinstance(record, Tick) and record.author == self._author:
                 # The first policy is from before any new input, so it is as stale as one from a backlog.
                 self._was_complete = self.learner.is_input_complete and self.last_published is not None

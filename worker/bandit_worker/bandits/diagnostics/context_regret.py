@@ -22,15 +22,15 @@ def expected_gaps(
     posterior: RegressionPosterior,
     is_logistic: bool,
     arms: Table,
-) -> tuple[Floats, float]:
-    """[the shown arm or an even split, row] weighted losses, and the posterior variance of the first's sum.
+) -> tuple[Floats, Floats]:
+    """[the shown arm or an even split, row] weighted losses, and the variances of the regret and of the gain.
 
     Every draw on every row would be slow. So the rows are dealt into groups, which share out the draws.
     """
     groups = min(1 + len(rows) * len(arms) // _GROUP_PAIRS, _MOST_GROUPS, len(rows))
     noise = _noise(*posterior.coefficients.shape, groups * (_DRAWS // groups))
     coefficients = posterior.coefficients + (square_roots(posterior.covariances) @ noise).transpose(2, 0, 1)
-    gaps, totals = np.zeros((2, len(rows))), np.empty((groups, 1 + _DRAWS // groups))
+    gaps, totals = np.zeros((2, len(rows))), np.empty((2, groups, 1 + _DRAWS // groups))
     scratch = np.empty(len(arms), np.int64), np.empty(len(arms))
     for group, share in enumerate(coefficients.reshape(groups, -1, *coefficients.shape[1:])):
         members, drawn = slice(group, None, groups), np.concatenate([posterior.coefficients[None], share])
@@ -38,12 +38,14 @@ def expected_gaps(
         losses = np.zeros((2, len(means), len(drawn)))
         _fill_losses(rows[members].copy(), means.reshape(len(means), len(drawn), -1), arms, *scratch, losses)
         gaps[:, members] = losses[:, :, 1:].sum(axis=2) / len(share) * weights[members]
-        totals[group] = weights[members] @ losses[0]
-    variance, of_means = np.var(groups * totals[:, 1:], axis=1, ddof=1).mean(), sum(totals[:, 0])
-    return gaps, float(variance + (_PRIOR_VARIANCE_ERROR * (gaps[0].sum() - of_means)) ** 2)
+        totals[:, group] = weights[members] @ losses
+    totals[1] -= totals[0]
+    variances = np.var(groups * totals[:, :, 1:], axis=2, ddof=1).mean(axis=1)
+    variances[0] += (_PRIOR_VARIANCE_ERROR * (gaps[0].sum() - sum(totals[0, :, 0]))) ** 2
+    return gaps, variances
 
 
-def regrets_by_epoch(gaps: Floats, variance: float, shown: Floats) -> Regrets:
+def regrets_by_epoch(gaps: Floats, variances: Floats, shown: Floats) -> Regrets:
     """From `expected_gaps` in order of time, and [epoch] impressions. A short epoch may have no row."""
     count = gaps.shape[1]
     knots = np.linspace(0, count, count // _ROWS_AVERAGED + 2).astype(np.int64)
@@ -51,7 +53,8 @@ def regrets_by_epoch(gaps: Floats, variance: float, shown: Floats) -> Regrets:
     of_traffic, of_even_split = (
         np.diff(np.interp(ends, knots, np.append(0, each.cumsum())[knots])) for each in gaps
     )
-    return Regrets(of_traffic, of_even_split, _interval(float(of_traffic.sum()), variance))
+    of_regret, of_gain = variances.tolist()
+    return Regrets(of_traffic, of_even_split, _interval(float(of_traffic.sum()), of_regret), of_gain)
 
 
 def _interval(mean: float, variance: float) -> tuple[float, float]:

@@ -29,6 +29,8 @@ class Regrets(NamedTuple):
     """Had the same impressions been shared evenly among the live arms."""
     interval: tuple[float, float] | None = None
     """The central 90% of the posterior of the traffic's whole regret."""
+    gain_variance: float = 0.0
+    """The posterior variance of the whole difference between the two regrets."""
 
 
 def estimated_regrets(
@@ -54,7 +56,9 @@ def estimated_regrets(
     low, high = (sign * weighted_quantile(sign * totals, past.weights, tail) for sign in (1, -1))
     # A slight chance of a great loss can put the expectation outside the central 90%.
     expected = float(of_traffic.sum())
-    return Regrets(of_traffic, of_even_split, (min(low, expected), max(high, expected)))
+    gains = lost[1].sum(axis=0) - totals
+    variance = float((gains - gains @ past.weights) ** 2 @ past.weights)
+    return Regrets(of_traffic, of_even_split, (min(low, expected), max(high, expected)), variance)
 
 
 def _spans(first: Ints, last: Ints, arms: Table) -> tuple[Ints, Floats, Bools]:

@@ -14,6 +14,8 @@ from bandit_worker.core.errors import PolicyError
 from bandit_worker.decision.propensities import mix_uniform, with_pins
 
 _SUM_TOLERANCE = 1e-4  # a policy may work in single precision
+CONTROL_FLOOR = 0.1
+"""A comparison is only as precise as its smaller side."""
 
 
 class Allocation(NamedTuple):
@@ -35,11 +37,26 @@ def allocate(policy: BasePolicy, arms: CandidateArms, is_warming_up: bool) -> Al
         shares = None if is_warming_up else _ask(policy.shares, free, is_distribution=True)
         shares = np.full(len(free), 1 / len(free)) if shares is None else shares
         uniform = uniform or (0.0 if scores is None else len(shares) * shares.min())
-        weights = with_pins(weights, is_free, mix_uniform(shares, settings.exploration_floor, len(free)))
+        shares = mix_uniform(shares, settings.exploration_floor, len(free))
+        if settings.wants_comparisons and not settings.is_contextual and settings.control_arm in free.names:
+            least = CONTROL_FLOOR / max(1 - weights.sum(), _SUM_TOLERANCE)
+            even = (1 - (1 - uniform) * (1 - settings.exploration_floor)) / len(free)
+            shares = _raised(shares, free.names.index(settings.control_arm), least, even)
+        weights = with_pins(weights, is_free, shares)
     weights = mix_uniform(weights / weights.sum(), settings.holdout, len(arms))
     uniform = 1 - (1 - uniform) * (1 - settings.exploration_floor) * (1 - settings.holdout)
     # A pin may leave an arm less than its uniform share.
     return Allocation(weights, min(uniform, len(weights) * weights.min(), 1.0), scores)
+
+
+def _raised(shares: Floats, arm: int, least: float, even: float) -> Floats:
+    """With that arm's share at `least`, as far as the others have more than `even` to give."""
+    spare = (shares - even).clip(0)
+    spare[arm] = 0
+    if (lacking := min(least - shares[arm], spare.sum())) > 0:
+        shares = shares - spare * (lacking / spare.sum())
+        shares[arm] += lacking
+    return shares
 
 
 def _ask(

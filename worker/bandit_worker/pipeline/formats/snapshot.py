@@ -37,6 +37,19 @@ AMOUNT = table_type(
 )
 # In order of key, the clicks whose two rows are not both settled. Each route has its outcome so far.
 PAIR = table_type("key", "by_impression", "by_unit")
+# An arm's impressions in a slot of time at one position. With a `size`, those whose whole reward is in that
+# class. Without, all of them, and `offset` sums their times since the start of the slot's block.
+SLOT = table_type("slot", "arm", "size", "count", floats=("reward", "square", "offset"))
+# For an epoch, the weighted sums of one side of an arm's comparison with the control.
+FOLDED = table_type(
+    "start",
+    "level",
+    "arm",
+    "side",
+    "size",
+    floats=("weight", "weight_2", "reward", "reward_2", "magnitude_2", "square_2"),
+)
+REWARD_SIZE = table_type("size", "count", floats=("reward",))
 FEATURE_USE = table_type("absent", "unknown", floats=("recent_unusable", "recent"))
 
 IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS = range(3)
@@ -108,6 +121,37 @@ class SampleState(msgspec.Struct):
     """The time of its earliest impression. It must not learn from a click on an earlier one."""
 
 
+class StrataState(msgspec.Struct):
+    since: int
+    """Earlier impressions are left out."""
+    window: int
+    level: int
+    """A slot lasts 2**level microseconds."""
+    open: Table
+    """SLOT rows, in order of slot."""
+    folded: Table
+    sizes: Table
+    """All arms' counts and amounts, without their signs, for the cap."""
+    arrivals: Floats
+    """[arm, delay bin] rewards, and in a last column the impressions."""
+
+
+class MetricState(msgspec.Struct):
+    reward_code: int
+    totals: Floats
+    """[arm, clicks or reward] of a watched metric. The goal's are the arms' own."""
+    strata: StrataState | None = None
+
+
+class Stop(msgspec.Struct):
+    """The guardrail that an arm broke."""
+
+    metric: str
+    key: str
+    bound: float
+    reason: str
+
+
 class ExperimentState(msgspec.Struct):
     names: list[str]
     arms: Table
@@ -120,6 +164,9 @@ class ExperimentState(msgspec.Struct):
     """When its traffic began, once there is enough to tell."""
     discarded: int = 0
     """Accepted events that no model learned from, since they were read under other settings."""
+    metrics: dict[str, MetricState] = {}
+    stops: dict[str, Stop] = {}
+    """By arm."""
 
 
 class Snapshot(msgspec.Struct):

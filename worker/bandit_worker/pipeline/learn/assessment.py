@@ -1,5 +1,6 @@
 """From an experiment's history to the policy that is published."""
 
+import math
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -18,10 +19,10 @@ from bandit_worker.columns.kernel import Floats
 from bandit_worker.config.experiment import REWARD_RANGES
 from bandit_worker.core.units import NEVER, SECOND
 from bandit_worker.decision.scoring import DRAWS
-from bandit_worker.messages.policy import ArmPolicy, Lift, Policy
+from bandit_worker.messages.policy import ArmPolicy, Comparison, Gain, Lift, Policy
 from bandit_worker.messages.report import Report
 from bandit_worker.pipeline.formats.snapshot import IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS
-from bandit_worker.pipeline.learn import lifecycle
+from bandit_worker.pipeline.learn import comparisons, lifecycle
 from bandit_worker.pipeline.learn.context_model import ContextLearner
 from bandit_worker.pipeline.learn.delay import DelayDistribution
 from bandit_worker.pipeline.learn.experiment import Experiment
@@ -32,19 +33,22 @@ from bandit_worker.pipeline.learn.samples import feature_uses
 
 _ARMS = TypeAdapter(list[ArmPolicy])
 _INTERVAL = np.array([[0.025], [0.975]])
+_GAIN_DEVIATIONS = 2.1  # for 95%, when the variance is estimated from as few as 20 draws
 
 
 class Assessment:
     """One experiment at one moment. It must have an arm to serve."""
 
-    def __init__(self, experiment: Experiment, policy: BasePolicy | None, now: int, click_clock: int) -> None:
+    def __init__(
+        self, experiment: Experiment, policy: BasePolicy | None, now: int, clocks: comparisons.Clocks
+    ) -> None:
         """A contextual experiment is given no `policy`."""
         settings = experiment.settings
         assert settings is not None
-        self._experiment, self._settings, self._now = experiment, settings, now
+        self._experiment, self._settings, self._now, self._clocks = experiment, settings, now, clocks
         self._capped = experiment.capped()
         self._history = history = self._capped.history
-        self._delays = delays = DelayDistribution(history, settings, click_clock)
+        self._delays = delays = DelayDistribution(history, settings, clocks(settings.goal))
         self._shown, self._context = by_position(history, IMPRESSION_SUMS), None
         self._recent = recent_parts(delays.shown, delays.last, now)
         if context := experiment.state.context:
@@ -62,26 +66,28 @@ class Assessment:
     def policy(self, name: str, version: int, published_at: datetime) -> Policy:
         state, is_warming_up = self._experiment.state, self._experiment.is_warming_up(self._now)
         allocation = allocate(self._policy, self._candidates, is_warming_up)
-        regret = max(self._regrets.of_traffic.sum(), 0)
+        regret, order = max(self._regrets.of_traffic.sum(), 0), self._settings.arm_order(state.names)
         return Policy(
             experiment=name,
             version=version,
             published_at=published_at,
             policy=self._settings.policy,
-            arms=self._arms(allocation),
+            arms=self._arms(allocation, order),
             attribution=self._settings.attribution,
             sticky=self._settings.sticky,
             goal=self._settings.goal,
             control=self._settings.control_arm,
+            comparisons=self._comparisons(order),
             crossovers=int(state.arms["crossovers"].sum()),
             has_data=bool(self._candidates.observations.squares[:, self._candidates.columns].any()),
             estimated_regret=regret,
             regret_interval=self._regret_interval(regret),
+            gain=self._gain(),
             verdict=None if self._context else verdict_of(self._candidates, is_warming_up),
             holdout=self._settings.holdout,
             lift=self._lift() if self._history.holdout.any() else None,
             uniform_share=allocation.uniform_share,
-            new_arm_share=lifecycle.new_arm_share(len(state.names), self._settings),
+            new_arm_share=lifecycle.new_arm_share(len(state.names), self._settings, state.stops),
             visibility=self._examination.tolist() if len(self._examination) > 1 else [],
             model=self._policy.model if isinstance(self._policy, ContextualPolicy) else None,
             features=feature_uses(state.samples, self._settings) if state.samples else [],
@@ -117,6 +123,31 @@ class Assessment:
     def _regret_interval(self, regret: float) -> tuple[float, float]:
         low, high = self._delays.widen_one(regret, *self._regrets.interval or (regret, regret))
         return max(low, 0), high
+
+    def _comparisons(self, order: list[int]) -> list[Comparison]:
+        experiment = self._experiment
+        found = {name: experiment.lifts(name, self._clocks(name)) for name in experiment.state.metrics}
+        by_metric = {name: lifts for name, lifts in found.items() if lifts is not None}
+        return comparisons.published(experiment.state.names, order, by_metric)
+
+    def _gain(self) -> Gain | None:
+        regrets, delays = self._regrets, self._delays
+        if not regrets.gain_variance or not (exposure := float(delays.shares @ delays.shown)):
+            return None
+        gain = float((regrets.of_even_split - regrets.of_traffic).sum())
+        margin = _GAIN_DEVIATIONS * math.sqrt(regrets.gain_variance)
+        low, high = gain - margin, gain + margin
+        # With the rewards that are still expected, as in the gain.
+        total = (
+            float((delays.due @ self._history.sums[:, :, REWARD_SUMS]).sum() * delays.shown.sum()) / exposure
+        )
+        is_relative = total > max(high, 0)
+        return Gain(
+            reward=gain,
+            interval=delays.widen_one(gain, low, high),
+            relative=gain / (total - gain) if is_relative else None,
+            relative_interval=(low / (total - low), high / (total - high)) if is_relative else None,
+        )
 
     def _lift(self) -> Lift | None:
         history, delays = self._history, self._delays
@@ -159,7 +190,7 @@ class Assessment:
             prior_impressions=priors[:, 1],
         )
 
-    def _arms(self, allocation: Allocation) -> list[ArmPolicy]:
+    def _arms(self, allocation: Allocation, order: list[int]) -> list[ArmPolicy]:
         state, candidates = self._experiment.state, self._candidates
         posterior = candidates.fit.posterior
         weights, p_best = np.zeros((2, len(posterior)))
@@ -189,7 +220,20 @@ class Assessment:
             "score": scores.tolist(),
             "posterior": posterior.describe(),
         }
+        if state.stops:
+            columns["reason"] = [
+                state.stops[name].reason if status == "stopped" else None
+                for name, status in zip(state.names, columns["status"], strict=True)
+            ]
+        if watched := {name: state.metrics[name].totals.tolist() for name in self._settings.watch}:
+            columns["metrics"] = [
+                {
+                    name: {"clicks": round(each[at][0]), "reward": each[at][1]}
+                    for name, each in watched.items()
+                }
+                for at in range(len(state.names))
+            ]
         arms = _ARMS.validate_python(
             [dict(zip(columns, arm, strict=True)) for arm in zip(*columns.values(), strict=True)]
         )
-        return [arms[at] for at in self._settings.arm_order(state.names)]
+        return [arms[at] for at in order]

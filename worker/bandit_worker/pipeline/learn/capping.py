@@ -65,14 +65,28 @@ def apply_cap(history: HistoryState, cap: float | Literal["auto", "none"]) -> Ca
     return Capped(whole, caps[:arms], discounted[:arms].astype(np.float64))
 
 
+def common_cap(sizes: Table, cap: float | Literal["auto", "none"]) -> float:
+    """One for all arms, from the rewards in each class of size."""
+    if cap != "auto" or not len(sizes):
+        return math.inf if isinstance(cap, str) else cap
+    counts, rewards = (sizes[field][sizes["count"] > 0] for field in ("count", "reward"))
+    return math.sqrt(_overall_squared_cap((rewards / counts) ** 2, counts))
+
+
+def _overall_squared_cap(squares: Floats, counts: Ints) -> float:
+    if not squares.any():
+        return math.inf
+    order = squares.argsort()
+    median = squares[order[counts[order].cumsum().searchsorted(counts.sum() / 2)]]
+    return float(_squared_caps(squares, counts, np.zeros_like(counts), np.array([median]))[0])
+
+
 def _automatic_caps(rows: Table, columns: Ints, arms: int) -> tuple[float, Floats]:
     """That of all arms together, and each arm's. An arm with little traffic has a lower one."""
     counts = rows["impressions"]
     squares = (rows["reward"] / counts) ** 2
-    if not squares.any():
+    if (overall := _overall_squared_cap(squares, counts)) == math.inf:
         return math.inf, np.full(arms, math.inf)
-    median = np.quantile(squares, 0.5, weights=counts, method="inverted_cdf")
-    (overall,) = _squared_caps(squares, counts, np.zeros_like(columns), np.array([median]))
     usual = np.average(np.minimum(squares, overall), weights=counts)
     caps = _squared_caps(squares, counts, columns, np.full(arms, usual))
     return math.sqrt(overall), np.sqrt(np.minimum(caps, overall))

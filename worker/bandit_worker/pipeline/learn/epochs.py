@@ -43,6 +43,13 @@ def regroup(old: Table, shown: Floats, impressions: Table, clicks: Table, now: i
     return epochs[:count], places[which]
 
 
+def widened(starts: Ints, levels: Ints, now: int) -> tuple[Ints, Ints]:
+    """The starts and levels of the epochs that these spans belong in by now."""
+    spans = starts * _LEVELS + (_LEVELS - 1 - levels)
+    _widen(spans, now, now)
+    return spans // _LEVELS, _LEVELS - 1 - spans % _LEVELS
+
+
 @inlined
 def _span(start: int, level: int) -> int:
     """As one number, which sorts by start and then puts the widest first."""

@@ -4,15 +4,15 @@ from itertools import compress
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate, kernel
+from bandit_worker.columns.kernel import Bools, Floats, Ints, Table, concatenate, kernel
 from bandit_worker.columns.outliers import late_fence
 from bandit_worker.config.changes import Change, classify_settings
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.units import FOREVER, NEVER, micros
 from bandit_worker.pipeline.formats.evidence import Samples, is_earned_under
 from bandit_worker.pipeline.formats.shuffle import KEPT
-from bandit_worker.pipeline.formats.snapshot import ARM, ExperimentState
-from bandit_worker.pipeline.learn import context_model, history, lifecycle
+from bandit_worker.pipeline.formats.snapshot import ARM, ExperimentState, Stop
+from bandit_worker.pipeline.learn import comparisons, context_model, guardrails, history, lifecycle
 from bandit_worker.pipeline.learn.capping import Capped, apply_cap
 from bandit_worker.pipeline.learn.cells import Cells
 from bandit_worker.pipeline.learn.context_model import ContextLearner
@@ -30,6 +30,7 @@ class Experiment:
         self.settings: ExperimentConfig | None = None
         """None while the config lacks this experiment. Its counts are kept, in case it returns."""
         self.statuses: Ints = np.empty(0, np.int64)
+        self._lifts: dict[str, tuple[int, Floats | None]] = {}  # by metric, with its clock at the time
 
     def __len__(self) -> int:
         return len(self.state.names)
@@ -65,13 +66,38 @@ class Experiment:
         if state.samples:
             state.samples.layouts[settings.features_key] = settings.features
         self._add_arms(list(lifecycle.known_arms(settings)))
+        comparisons.configure(state, before, settings, now)
+        state.stops = guardrails.still_holding(state.stops, settings)
+        self._lifts.clear()
         self._update_statuses(now)
         return afresh
+
+    def lifts(self, metric: str, clock: int) -> Floats | None:
+        """[arm, (lift, low, high)] against the control. None if the arms are not compared."""
+        assert self.settings is not None
+        if metric not in self._lifts or self._lifts[metric][0] != clock:
+            self._lifts[metric] = clock, comparisons.lifts(self.state, self.settings, metric, clock)
+        return self._lifts[metric][1]
+
+    def enforce_guardrails(self, clocks: comparisons.Clocks, now: int) -> dict[str, Stop]:
+        """Returns the arms that it stops."""
+        state, settings, new = self.state, self.settings, dict[str, Stop]()
+        if settings is None:
+            return new
+        for metric, watched in settings.watch.items():
+            if watched.is_guardrail and (lifts := self.lifts(metric, clocks(metric))) is not None:
+                for column, stop in guardrails.breaches(settings, metric, lifts):
+                    if self.statuses[column] in (lifecycle.SERVING, lifecycle.NEW):
+                        new.setdefault(state.names[column], stop)
+        if new:
+            state.stops |= new
+            self._update_statuses(now)
+        return new
 
     def capped(self) -> Capped:
         return apply_cap(self.state.history, self.settings.cap if self.settings else "auto")
 
-    def add(self, cells: Cells, now: int, spare_arms: int) -> tuple[int, Samples]:
+    def add(self, cells: Cells, now: int, clocks: comparisons.Clocks, spare_arms: int) -> tuple[int, Samples]:
         """Returns how many events found no room in the totals, and the samples for `learn_contexts`."""
         columns, untracked = self._make_room(cells, spare_arms)
         arms = self.state.arms
@@ -83,7 +109,10 @@ class Experiment:
             untracked += _events(impressions[shown < 0], clicks[clicked < 0])
             impressions, shown = impressions[shown >= 0], shown[shown >= 0]
             clicks, clicked = clicks[clicked >= 0], clicked[clicked >= 0]
+        watched = clicks[:0], clicked[:0]
         if (is_watched := clicks["is_watched"] != 0).any():
+            watched = clicks[is_watched], clicked[is_watched]
+            comparisons.add_watched(self.state, *watched)
             clicks, clicked = clicks[~is_watched], clicked[~is_watched]
         _add_totals(arms, impressions, shown, clicks, clicked)
         if self.settings:
@@ -102,6 +131,10 @@ class Experiment:
             self.state.history = history.with_cells(
                 self.state.history, now, impressions, shown, clicks, clicked
             )
+        if self.settings and self.state.metrics:
+            comparisons.add(self.state, self.settings, (impressions, shown), (clicks, clicked), watched)
+            comparisons.fold(self.state, self.settings, clocks)
+        self._lifts.clear()
         is_listed = self._update_statuses(now)
         if not len(cells.samples.rows):
             return untracked, cells.samples
@@ -152,7 +185,7 @@ class Experiment:
             shown = np.bincount(cells.impression_arms, cells.impressions["impressions"], len(cells.names))
             counts = np.concatenate([state.arms["impressions"], shown[is_new]])
             keep = lifecycle.retained_arms(
-                state.names + newcomers, counts, self.settings, max(room, len(self))
+                state.names + newcomers, counts, self.settings, max(room, len(self)), state.stops
             )
             evicted = state.arms[~keep[: len(self)]]
             untracked = _events(evicted, evicted)
@@ -168,6 +201,7 @@ class Experiment:
             state.names += new
             state.arms = concatenate([state.arms, _UNSEEN_ARM.repeat(len(new))], ARM)
             history.add_arms(state.history, len(new))
+            comparisons.add_arms(state, len(new))
             if state.context:
                 context_model.add_arms(state.context, len(new))
 
@@ -176,6 +210,8 @@ class Experiment:
         if not keep.all():
             state.names, state.arms = list(compress(state.names, keep)), state.arms[keep]
             history.keep_arms(state.history, keep)
+            comparisons.keep_arms(state, keep)
+            self._lifts.clear()
             if state.context:
                 context_model.keep_arms(state.context, keep)
 
@@ -186,12 +222,12 @@ class Experiment:
             return np.ones(len(self), np.bool_)
         names, arms, epochs = state.names, state.arms, state.history.epochs
         absent = lifecycle.absences(arms, epochs, now, settings)
-        statuses = lifecycle.statuses(names, arms, absent, settings)
+        statuses = lifecycle.statuses(names, arms, absent, settings, state.stops)
         _set_served_until(arms, statuses == lifecycle.SERVING, now)
         if absent.any():  # dropping an arm cannot be undone
             settled = settled_time(epochs["start"], history.impressions_by_epoch(state.history), now)
             absent = lifecycle.absences(arms, epochs, settled, settings)
-        is_listed = lifecycle.listed_arms(names, arms, absent, settings)
+        is_listed = lifecycle.listed_arms(names, arms, absent, settings, state.stops)
         self._keep_arms(is_listed)
         self.statuses = statuses[is_listed]
         if (

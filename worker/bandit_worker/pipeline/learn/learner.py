@@ -65,6 +65,9 @@ class Learner:
         self._is_shard_complete: dict[int, bool] = {}
         self.fresh_starts: list[tuple[str, Change]] = []
         """The experiments whose model a change started afresh, since the caller last emptied this."""
+        self.stops: list[str] = []
+        """A sentence for each arm that a guardrail stopped, since the caller last emptied this."""
+        self._guarded: set[str] = set()
         self._failures: dict[str, str] = {}
         self._policies = BUILT_IN_CLASSES
         self.observer: Callable[[str, Cells], None] | None = None
@@ -98,6 +101,7 @@ class Learner:
         state.offset += 1
         if isinstance(record, Tick):
             self._learn_inbox()
+            self._enforce_guardrails()
             state.version_base = max(state.version_base, record.least_version - state.offset)
             self.has_news = False
         elif isinstance(record, Configure):
@@ -125,7 +129,11 @@ class Learner:
                 "Give all workers the same file."
             )
         policy = None if settings.is_contextual else self._policies[settings.policy]()
-        return Assessment(experiment, policy, state.max_event_time, state.click_clock)
+        return Assessment(experiment, policy, state.max_event_time, self.click_clock)
+
+    def click_clock(self, metric: str) -> int:
+        """The time up to which that metric's clicks have been read."""
+        return self._state.click_clock
 
     def tally(self) -> Tally:
         state = self._state
@@ -201,6 +209,14 @@ class Learner:
         if self._inbox_bytes > _INBOX_BYTES:
             self._learn_inbox()
 
+    def _enforce_guardrails(self) -> None:
+        """Only at ticks, which are in the log, so that every worker stops the same arms."""
+        for name in sorted(self._guarded & self.changed):
+            stops = self._experiments[name].enforce_guardrails(self.click_clock, self._state.max_event_time)
+            self.stops += (
+                f"{name}: A guardrail stopped {arm!r}. {each.reason}" for arm, each in stops.items()
+            )
+
     def _apply_settings(self, before: dict[str, str]) -> None:
         stored = self._state.configured.experiments
         for name in before | stored:
@@ -212,9 +228,12 @@ class Learner:
     def _configure(self, name: str, stored: str | None) -> None:
         experiment, now = self._experiments[name], self._state.max_event_time
         self._failures.pop(name, None)
+        self._guarded.discard(name)
         try:
             settings = None if stored is None else ExperimentConfig.model_validate_json(stored)
             self.fresh_starts += ((name, change) for change in experiment.configure(settings, now))
+            if settings and any(each.is_guardrail for each in settings.watch.values()):
+                self._guarded.add(name)
         except ValidationError as error:
             experiment.configure(None, now)
             self._failures[name] = (
@@ -254,7 +273,9 @@ class Learner:
                     len(set(cells.names) - set(experiment.state.names)) - spare_arms, name
                 )
             arms_before = len(experiment)
-            untracked, samples = experiment.add(cells, state.max_event_time, max(spare_arms, 0))
+            untracked, samples = experiment.add(
+                cells, state.max_event_time, self.click_clock, max(spare_arms, 0)
+            )
             if len(samples.rows):
                 self.in_isolation(
                     name, partial(experiment.learn_contexts, samples, state.max_event_time, state.click_clock)

@@ -16,7 +16,7 @@ MIN_IMPRESSIONS_TO_SERVE = 20
 """For a discovered arm, so that a typo never wins traffic."""
 LISTED_AFTER_RETIRING = 30 * DAY
 STATUSES: tuple[ArmStatus, ...] = get_args(ArmStatus)
-SERVING, NEW, DISABLED, UNLISTED, RETIRED = range(5)
+SERVING, NEW, DISABLED, UNLISTED, RETIRED, STOPPED = range(6)
 
 
 def among(names: list[str], chosen: Collection[str]) -> Bools:
@@ -27,12 +27,12 @@ def among(names: list[str], chosen: Collection[str]) -> Bools:
 
 def named_arms(settings: ExperimentConfig) -> tuple[str, ...]:
     """The arms that the config wants served, whether or not they have been seen."""
-    return settings.arms or tuple(settings.pinned)
+    return settings.arms or tuple(dict.fromkeys(filter(None, (*settings.pinned, settings.control))))
 
 
 def known_arms(settings: ExperimentConfig) -> tuple[str, ...]:
     """Those that the policy always lists. A selector would explore a disabled arm that it was not told of."""
-    return settings.arms or tuple(dict.fromkeys((*settings.pinned, *settings.disabled)))
+    return settings.arms or tuple(dict.fromkeys((*named_arms(settings), *settings.disabled)))
 
 
 def absences(arms: Table, epochs: Table, now: int, settings: ExperimentConfig) -> Floats:
@@ -52,7 +52,9 @@ def absences(arms: Table, epochs: Table, now: int, settings: ExperimentConfig) -
     return np.asarray(steps.sum() - np.interp(arms["last_seen"], times, steps.cumsum()))
 
 
-def statuses(names: list[str], arms: Table, absent: Floats, settings: ExperimentConfig) -> Ints:
+def statuses(
+    names: list[str], arms: Table, absent: Floats, settings: ExperimentConfig, stopped: Collection[str]
+) -> Ints:
     """Each arm's place in `STATUSES`."""
     is_disabled, is_named = among(names, settings.disabled), among(names, named_arms(settings))
     if settings.arms:
@@ -66,21 +68,27 @@ def statuses(names: list[str], arms: Table, absent: Floats, settings: Experiment
             is_proven | is_present & (arms["served_until"] == FOREVER) if is_proven.any() else is_present
         )
         found = np.where(is_served | is_named, SERVING, np.where(is_retired, RETIRED, NEW))
+    if stopped:
+        found[among(names, stopped) & (found != UNLISTED)] = STOPPED
     return np.where(is_disabled, DISABLED, found)
 
 
-def new_arm_share(arms: int, settings: ExperimentConfig) -> float | None:
+def new_arm_share(arms: int, settings: ExperimentConfig, stopped: Collection[str]) -> float | None:
     """An experiment that is full could learn nothing of one more arm, so that gets only the floor."""
     if settings.arms:
         return None
-    pinned = sum(weight for name, weight in settings.pinned.items() if name not in settings.disabled)
+    pinned = sum(
+        weight for name, weight in settings.pinned.items() if name not in (*settings.disabled, *stopped)
+    )
     return max(1 - pinned, 0.0) if arms < settings.most_arms else 0.0
 
 
-def listed_arms(names: list[str], arms: Table, absent: Floats, settings: ExperimentConfig) -> Bools:
-    """Which arms are still shown in the policy."""
+def listed_arms(
+    names: list[str], arms: Table, absent: Floats, settings: ExperimentConfig, stopped: Collection[str]
+) -> Bools:
+    """Which arms are still shown in the policy. A stopped one would otherwise be explored as a new one."""
     recent = absent <= micros(settings.retire_after) + LISTED_AFTER_RETIRING
-    return np.asarray(recent & (arms["last_seen"] > NEVER) | among(names, known_arms(settings)))
+    return np.asarray(recent & (arms["last_seen"] > NEVER) | among(names, (*known_arms(settings), *stopped)))
 
 
 def room_for_arms(settings: ExperimentConfig | None) -> int:
@@ -91,10 +99,14 @@ def room_for_arms(settings: ExperimentConfig | None) -> int:
 
 
 def retained_arms(
-    names: list[str], impressions: Table, settings: ExperimentConfig | None, room: int
+    names: list[str],
+    impressions: Table,
+    settings: ExperimentConfig | None,
+    room: int,
+    stopped: Collection[str],
 ) -> Bools:
     """Which arms to keep when there are too many. Only unnamed ones are evicted, the least shown first."""
-    protected = among(names, known_arms(settings) if settings else ())
+    protected = among(names, (*(known_arms(settings) if settings else ()), *stopped))
     # Among equals the newest stay, so that a real arm can still get in during a flood of invented ones.
     order = np.lexsort((np.arange(len(names)), impressions, protected))
     keep = protected.copy()

@@ -82,6 +82,7 @@ class Reservoir:
         sample = sample.take(chosen[np.argsort(sample.rows["time"][chosen])])
         rows, values = sample.rows, sample.values
         weights = examination[position_class(rows["position"])] * self._state.impressions / len(rows)
-        gaps, variance = expected_gaps(rows, encoder.vectors(values), weights, posterior, is_logistic, arms)
-        variance += (1 - share) * len(rows) * gaps[0].var()  # for the impressions that are not in the sample
-        return regrets_by_epoch(gaps, variance, shown)
+        gaps, variances = expected_gaps(rows, encoder.vectors(values), weights, posterior, is_logistic, arms)
+        # For the impressions that are not in the sample.
+        variances += (1 - share) * len(rows) * np.var([gaps[0], gaps[1] - gaps[0]], axis=1)
+        return regrets_by_epoch(gaps, variances, shown)
