@@ -142,15 +142,6 @@ def _validate(value: object, info: ValidationInfo) -> datetime:
     return parse_timestamp(value, (info.context or {}).get("time_format"))
 
 
-Timestamp = Annotated[
-    datetime,
-    BeforeValidator(_validate),
-    WithJsonSchema(
-        {
-            "anyOf": [
-                *({"type": each} for each in ("integer", "number", "string")),
-                {"type": "array", "items": {"type": "integer"}},
-            ]
-        }
-    ),
-]
+_SCALARS = [{"type": each} for each in ("integer", "number", "string")]
+_SCHEMA = {"anyOf": [*_SCALARS, {"type": "array", "items": {"type": "integer"}}]}
+Timestamp = Annotated[datetime, BeforeValidator(_validate), WithJsonSchema(_SCHEMA)]
