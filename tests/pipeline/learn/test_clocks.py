@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from bandit_worker import Config, Engine
 from bandit_worker.core.units import FOREVER, MINUTE, NEVER, SECOND
 from bandit_worker.pipeline.formats.shuffle import CLICK_ROW
 from bandit_worker.pipeline.ingest.records import Rows
@@ -104,7 +105,7 @@ def test_a_real_pause_is_accepted_once_enough_rows_follow_it():
 def watermark_after(progress, times, now):
     clicks = np.zeros(len(times), CLICK_ROW)
     clicks["time"], clicks["offset"] = times, np.arange(len(times))
-    return progress.after(Rows(clicks=clicks), 15 * MINUTE, NEVER, now, {0}).at_end(NEVER)
+    return progress.after(Rows(clicks=clicks), 15 * MINUTE, NEVER, now).at_end(NEVER)
 
 
 def test_the_wall_clock_confirms_a_leap_to_the_present_and_checks_a_sparse_partition():
@@ -113,8 +114,7 @@ def test_the_wall_clock_confirms_a_leap_to_the_present_and_checks_a_sparse_parti
     assert watermark_after(old, [now] * 3, FOREVER).time == old.time
     assert watermark_after(old, [now] * 3, now).time == now
     assert (
-        watermark_after(old, [now - 60 * MINUTE, now - 30 * MINUTE, now + 4 * MINUTE], now).last_click_time
-        <= now
+        watermark_after(old, [now - 60 * MINUTE, now - 30 * MINUTE, now + 4 * MINUTE], now).click_bound <= now
     )
 
 
@@ -127,3 +127,21 @@ def test_a_few_old_impressions_do_not_end_the_warm_up(long_ago):
     assert by_arm(engine) == {"a": 0.5, "b": 0.5}
     pass_time(engine, 7 * DAY + 1)
     assert by_arm(engine)["a"] > 0.99
+
+
+@pytest.mark.parametrize("source", [None, "orders"])
+def test_a_metric_that_falls_silent_disturbs_no_other_and_is_not_taken_for_misses(source):
+    experiments = {
+        "x": {"policy": "thompson", "watch": {"purchase": {}}},
+        "shop": {"policy": "thompson", "goal": "purchase"},
+    }
+    sources = {source: {"topic": source, "metric": "purchase"}} if source else {}
+    engine = Engine(Config.from_table({"experiments": experiments, "sources": sources}))
+    for minute in range(45):
+        banners, clicks = batch({"a" if minute < 15 else "new": (20, 200)}, at=60 * minute, experiment="x")
+        visits, orders = batch({"a": (60, 200)}, at=60 * minute, experiment="shop")
+        orders = [each | {"metric": "purchase"} for each in orders if minute < 15]
+        engine.process(banners + visits, clicks + orders * (not source), source and {source: orders})
+    assert engine.policy("x").arms[1].posterior.alpha == pytest.approx(601, abs=5)
+    assert by_arm(engine, "mean") == pytest.approx({"a": 0.1, "new": 0.1}, rel=0.03)
+    assert engine.policy("shop").arms[0].mean == pytest.approx(0.3, rel=0.03)

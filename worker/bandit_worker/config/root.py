@@ -178,12 +178,12 @@ class Config(Section):
         """Those that some experiment aims at or watches."""
         return {metric for each in self.experiments.values() for metric in each.rewards}
 
-    def may_reward(self, name: str) -> bool:
-        """Whether the mapping can give clicks that some experiment aims at or watches."""
+    def metrics_from(self, name: str) -> set[str]:
+        """Those of `reward_metrics` that the mapping can give."""
         mapping = self.mappings[name]
-        return mapping.stream == "clicks" and bool(
-            mapping.paths["metric"] or mapping.metric in self.reward_metrics
-        )
+        if mapping.stream != "clicks":
+            return set()
+        return self.reward_metrics if mapping.paths["metric"] else self.reward_metrics & {mapping.metric}
 
     def schema_file_on(self, topic: str) -> SchemaFile | None:
         """Unframed records cannot be told apart before they are read, so a topic has one."""

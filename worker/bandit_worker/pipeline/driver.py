@@ -25,10 +25,6 @@ logger = logging.getLogger(__name__)
 
 # Here one shard does the work of many, so it gets more room between sweeps.
 _SPARE_ENTRIES = 1 << 22
-_STREAMS = (
-    InputTopic(IMPRESSIONS_TOPIC, 1, has_rewards=False),
-    InputTopic(CLICKS_TOPIC, 1, has_rewards=True),
-)
 
 
 class Driver:
@@ -37,14 +33,18 @@ class Driver:
     def __init__(
         self,
         config: Config,
-        topics: tuple[InputTopic, ...] = _STREAMS,
+        topics: tuple[InputTopic, ...] = (),
         learns: bool = True,
         find_schemas: FindSchemas = no_registry,
     ) -> None:
         """Unless it `learns`, it only counts."""
         self._learns, self.outbox = learns, Outbox({}, config)
         self._find_schemas = find_schemas
-        self.read_from(topics)
+        streams = (
+            InputTopic(IMPRESSIONS_TOPIC, 1),
+            InputTopic(CLICKS_TOPIC, 1, tuple(sorted(config.reward_metrics))),
+        )
+        self.read_from(topics or streams)
         self.shard, self.learner = Shard(0, spare_entries=_SPARE_ENTRIES), Learner(shards=1)
         self.click_clock = NEVER
         """The event time up to which clicks have arrived."""

@@ -10,7 +10,7 @@ from bandit_worker.pipeline.formats.shuffle import INVALID_ROW, HeldLetter, Orig
 from bandit_worker.pipeline.ingest.records import Rows
 
 _FEW_ARMS = 1000
-SORTED_TOPIC = InputTopic(-1, 1, has_rewards=False)
+SORTED_TOPIC = InputTopic(-1, 1)
 """Takes the sorted impressions, whose own file may hold clicks too."""
 _SORTED_IMPRESSIONS = input_id_of(SORTED_TOPIC.id)
 

@@ -17,9 +17,7 @@ from bandit_worker.pipeline.formats.shuffle import (
 
 # In order of id. Rows below `next_offset` have been applied; it is -1 until the input's first round.
 # `listed_at` is the event time at which a worker's config was last known to have its topic.
-INPUT = table_type(
-    "input_id", "listed_at", "next_offset", "watermark", "max_event_time", "last_click_time", "is_complete"
-)
+INPUT = table_type("input_id", "listed_at", "next_offset", "watermark", "max_event_time", "is_complete")
 PLACEMENT = table_type("arm", "window", "reward_code", "position", "flags", "unit_experiment", "watch")
 # Each metric that a placement's `watch` stands for.
 WATCHED = table_type("watch", "reward_code")
@@ -44,6 +42,8 @@ class ShardPosition(msgspec.Struct):
     """How many messages have been applied."""
     watermark: int
     inputs: Table = msgspec.field(name="sources")
+    last_clicks: dict[int, dict[int, int]] = {}
+    """By metric and input, the time of the last click."""
 
 
 class Entries(msgspec.Struct):
@@ -87,6 +87,8 @@ def _from_version_1(stored: Checkpoint) -> None:
     stored.needs_replay, numbers = True, np.flatnonzero(stored.start.inputs["announced"])
     known = stored.start.inputs[numbers][list(INPUT.names or ())[2:]]
     inputs = with_columns(known, INPUT, input_id=inputs_from_version_1(numbers))
+    times = stored.start.inputs["last_click_time"][numbers].tolist()
+    stored.start.last_clicks = {0: dict(zip(inputs["input_id"].tolist(), times, strict=True))}
     stored.start.inputs = np.sort(inputs, order="input_id")
     stored.future_clicks, stored.future_letters = clicks_from_version_1(
         stored.future_clicks, stored.future_letters

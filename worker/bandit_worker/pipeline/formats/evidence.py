@@ -18,6 +18,7 @@ from bandit_worker.columns.kernel import (
 )
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.outcomes import OUTCOMES
+from bandit_worker.core.units import NEVER
 from bandit_worker.pipeline.formats.envelope import Format, with_columns
 from bandit_worker.pipeline.formats.shuffle import ArmNames, reward_code
 
@@ -125,7 +126,7 @@ class Evidence(msgspec.Struct, tag="evidence"):
     """[stream, outcome]. A click that stops waiting takes one off WAITING."""
     lost_offsets: int
     click_clock: int
-    """Clicks up to this time have arrived, as far as can be told."""
+    """Clicks up to this time have arrived, as far as can be told: of every metric."""
     max_event_time: int = msgspec.field(name="frontier")
     """The present, in event time."""
     impressions: Table
@@ -134,6 +135,10 @@ class Evidence(msgspec.Struct, tag="evidence"):
     samples: Samples = msgspec.field(default_factory=Samples.none)
     is_input_complete: bool = msgspec.field(default=True, name="is_caught_up")
     """Whether every input partition had been read to its end."""
+    metric_clocks: dict[str, int] = {}
+    """The same for each metric, if there are several."""
+    reached_time: int = NEVER
+    """The event time up to which all input has surely been read."""
     paired: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIRED_OUTCOME))
 
 

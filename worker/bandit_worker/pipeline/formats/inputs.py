@@ -17,12 +17,14 @@ _NAME_HASHES = 1 << 42
 class InputTopic(NamedTuple):
     id: int
     partitions: int
-    has_rewards: bool
+    metrics: tuple[str, ...] = ()
+    """Those that it can have, and that some experiment wants."""
 
     @classmethod
     def of(cls, config: Config, topic_id: int, mappings: Collection[str], partitions: int = 1) -> Self:
         """`mappings` names those that read it."""
-        return cls(topic_id, partitions, any(map(config.may_reward, mappings)))
+        metrics = {each for name in mappings for each in config.metrics_from(name)}
+        return cls(topic_id, partitions, tuple(sorted(metrics)))
 
 
 def named_topic_id(name: str) -> int:

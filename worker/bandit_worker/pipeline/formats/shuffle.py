@@ -9,7 +9,7 @@ import numpy as np
 from bandit_worker.columns.hashing import hash_text, scramble
 from bandit_worker.columns.kernel import Floats, Ints, Table, inlined, table_type
 from bandit_worker.config.experiment import ExperimentConfig, Reward
-from bandit_worker.core.units import micros
+from bandit_worker.core.units import NEVER, micros
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.pipeline.formats.envelope import Format, with_columns
@@ -90,7 +90,9 @@ INVALID_ROW = table_type("id_high", "input_id", "offset", "stream", "is_skipped"
 
 # The round covers offsets [start, end) of an input. The times are its `PartitionWatermark`'s, and it
 # `is_complete` if it had been read to its end.
-PART = table_type("input_id", "start", "end", "watermark", "max_event_time", "last_click_time", "is_complete")
+PART = table_type("input_id", "start", "end", "watermark", "max_event_time", "is_complete")
+# The time of an input's last click of a metric, which is no later than `bound`.
+LAST_CLICK = table_type("input_id", "metric", "time", "bound")
 
 
 UNIT_BITS = ~0xFFFF
@@ -189,6 +191,8 @@ class Shuffle(msgspec.Struct):
     held_letters: list[HeldLetter]
     topics: tuple[InputTopic, ...] = ()
     """All that its sender's config reads."""
+    last_clicks: Table = msgspec.field(default_factory=lambda: np.empty(0, LAST_CLICK))
+    """For the metrics that had any in this round."""
     early: list[EarlyImpression] = []
     rules: Rules | None = None
     """In a sender's first round under each config."""
@@ -211,6 +215,13 @@ def clicks_from_version_1(clicks: Table, held: list[HeldLetter]) -> tuple[Table,
     ), records
 
 
+def last_clicks_from_version_1(input_ids: Ints, times: Ints) -> Table:
+    """There was one metric."""
+    rows = np.zeros(len(times), LAST_CLICK)
+    rows["input_id"], rows["time"], rows["bound"] = input_ids, times, times
+    return rows[times > NEVER]
+
+
 def _rows_from_version_1(rows: Table, dtype: np.dtype[Any], **new: object) -> Table:
     return with_columns(rows, dtype, input_id=inputs_from_version_1(rows["input_id"]), **new)
 
@@ -219,8 +230,11 @@ def _from_version_1(message: Shuffle) -> None:
     message.clicks, message.held_letters = clicks_from_version_1(message.clicks, message.held_letters)
     message.invalid, message.is_version_1 = _rows_from_version_1(message.invalid, INVALID_ROW), True
     message.impressions = _rows_from_version_1(message.impressions, IMPRESSION_ROW)
-    message.parts, counts = _rows_from_version_1(message.parts, PART), message.partition_counts
-    message.topics = tuple(InputTopic(at, count, at == len(counts) - 1) for at, count in enumerate(counts))
+    parts, (*others, clicks) = message.parts, message.partition_counts
+    message.parts = _rows_from_version_1(parts[list(PART.names or ())], PART)
+    message.last_clicks = last_clicks_from_version_1(message.parts["input_id"], parts["last_click_time"])
+    topics = (InputTopic(at, count) for at, count in enumerate(others))
+    message.topics = (*topics, InputTopic(len(others), clicks, (CLICK_METRIC,)))
 
 
 SHUFFLE = Format[Shuffle]("shuffle", Shuffle, _from_version_1)

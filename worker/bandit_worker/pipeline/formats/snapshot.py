@@ -30,7 +30,7 @@ ARM = table_type(
 
 # The impressions from `start` to `start + 2**level`. The earliest was at `first` and the latest at `last`.
 EPOCH = table_type("start", "level", "first", "last")
-SHARD = table_type("next_offset", "click_clock", "max_event_time", "lost_offsets")
+SHARD = table_type("next_offset", "click_clock", "max_event_time", "reached_time", "lost_offsets")
 # The impressions whose whole reward is in one class of size. `position` is a class too, and a dropped arm -1.
 AMOUNT = table_type(
     "epoch", "arm", "position", "is_holdout", "size", "impressions", floats=("reward", "square")
@@ -180,6 +180,8 @@ class Snapshot(msgspec.Struct):
     click_clock: int
     max_event_time: int = msgspec.field(name="frontier")
     experiments: dict[str, ExperimentState]
+    metric_clocks: dict[str, Ints] = {}
+    """[shard] The click clock of each metric, where there have been several."""
     pairs: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIR))
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
+from bandit_worker.columns.kernel import Table
 from bandit_worker.config import Config
 from bandit_worker.core.units import FOREVER, NEVER, micros
 from bandit_worker.pipeline.formats.inputs import InputTopic
-from bandit_worker.pipeline.formats.shuffle import PART, Rule, Rules, Shuffle, metric_key
+from bandit_worker.pipeline.formats.shuffle import LAST_CLICK, PART, Rule, Rules, Shuffle, metric_key
 from bandit_worker.pipeline.ingest.records import Rows
 from bandit_worker.pipeline.ingest.round import Round
 from bandit_worker.pipeline.ingest.watermark import PartitionWatermark
@@ -30,7 +31,6 @@ class Cursor:
             self.offset,
             watermark.time,
             watermark.max_event_time,
-            watermark.last_click_time,
             self.is_complete,
         )
 
@@ -43,6 +43,7 @@ class Outbox:
     def __init__(self, cursors: dict[int, Cursor], config: Config, shards: int = 1) -> None:
         self.configure(config)
         self._announced: Config | None = None
+        self._last_clicks: dict[tuple[int, int], tuple[int, int]] = {}
         self.cursors, self._shards, self.round = cursors, shards, Round(shards)
         self._starts = {input_id: cursor.offset for input_id, cursor in cursors.items()}
         self._highest = max((cursor.watermark.time for cursor in cursors.values()), default=NEVER)
@@ -52,7 +53,7 @@ class Outbox:
         return bool(self._starts) or (bool(self.cursors) and self._announced is not self.config)
 
     def configure(self, config: Config) -> None:
-        self.config, self._goals = config, frozenset(map(metric_key, config.reward_metrics))
+        self.config, self._metrics = config, np.array(list(map(metric_key, config.reward_metrics)))
 
     def follow(self, input_ids: list[int]) -> None:
         """From now on these are the inputs. Call it between rounds."""
@@ -65,10 +66,21 @@ class Outbox:
         self._starts.setdefault(input_id, cursor.offset)
         cursor.offset, cursor.is_complete = end, False
         cursor.watermark = cursor.watermark.after(
-            rows, micros(self.config.allowed_lateness), self._highest, now, self._goals
+            rows, micros(self.config.allowed_lateness), self._highest, now
         )
         self._highest = max(self._highest, cursor.watermark.time)
         self.round.add(rows)
+        if len(rows.clicks):
+            self._note_clicks(input_id, rows.clicks, cursor.watermark.click_bound)
+
+    def _note_clicks(self, input_id: int, clicks: Table, bound: int) -> None:
+        metrics, times = clicks["metric"], clicks["time"]
+        for metric in (
+            metrics[:1] if (metrics == metrics[0]).all() else np.intersect1d(metrics, self._metrics)
+        ):
+            key, last = (input_id, int(metric)), int(times.max(where=metrics == metric, initial=NEVER))
+            if metric in self._metrics:
+                self._last_clicks[key] = min(max(last, self._last_clicks.get(key, (NEVER,))[0]), bound), bound
 
     def note_end(self, input_id: int, least_watermark: int = NEVER) -> None:
         """The input has been read to its end, so it may hold the others back only so far."""
@@ -95,9 +107,10 @@ class Outbox:
         )
         limits = (micros(self.config.allowed_lateness), micros(self.config.max_outage))
         rules = None if self._announced is self.config else _rules(self.config)
+        last_clicks = np.array([(*key, *each) for key, each in self._last_clicks.items()], LAST_CLICK)
         messages, self._announced = (
-            list(self.round.messages(topics, *limits, parts, rules)),
+            list(self.round.messages(topics, *limits, parts, last_clicks, rules)),
             self.config,
         )
-        self.round, self._starts = Round(self._shards), {}
+        self.round, self._starts, self._last_clicks = Round(self._shards), {}, {}
         return messages

@@ -72,7 +72,13 @@ class Round:
         return int(rows.max()) * most_bytes_for_row(context_width) + self._text_bytes
 
     def messages(
-        self, topics: tuple[InputTopic, ...], lateness: int, outage: int, parts: Table, rules: Rules | None
+        self,
+        topics: tuple[InputTopic, ...],
+        lateness: int,
+        outage: int,
+        parts: Table,
+        last_clicks: Table,
+        rules: Rules | None,
     ) -> Iterator[Shuffle]:
         names = ArmNames(self._arms.keys, msgspec.msgpack.encode(self._names))
         no_names = ArmNames.of({})
@@ -88,6 +94,7 @@ class Round:
                 names=names if len(impressions) else no_names,
                 held_letters=letters_of(clicks, self._held),
                 topics=topics,
+                last_clicks=last_clicks,
                 early=early,
                 rules=rules,
             )

@@ -1,14 +1,12 @@
 """How far in event time one input partition has been read, whatever a few of its rows' clocks say."""
 
-from collections.abc import Set
-
 import msgspec
 import numpy as np
 
 from bandit_worker.columns.kernel import Ints, Table, kernel
 from bandit_worker.columns.outliers import late_fence
 from bandit_worker.core.limits import MAX_MISDATED_RUN
-from bandit_worker.core.units import NEVER
+from bandit_worker.core.units import FOREVER, NEVER
 from bandit_worker.pipeline.formats.manifest import COMMIT_MARK
 from bandit_worker.pipeline.ingest.records import Rows
 
@@ -32,20 +30,13 @@ class PartitionWatermark(msgspec.Struct, frozen=True):
     """Of the last valid rows."""
     max_event_time: int = NEVER
     """Of the recent rows, without outliers. It may fall again, so nothing is forgotten by it."""
-    last_click_time: int = msgspec.field(default=NEVER, name="heard")
-    """No later than `max_event_time` was when that click was read."""
     trusted_time: int = NEVER
     """The furthest time that rows lead up to without a jump, or beyond one that enough have confirmed."""
     jump: tuple[int, int] = (NEVER, 0)
     """How far rows lead beyond a jump that is not confirmed yet, and by how many rows it leads the vote."""
 
-    def after(
-        self, rows: Rows, lateness: int, confirmed: int, now: int, goals: Set[int]
-    ) -> "PartitionWatermark":
-        """Another partition has reached `confirmed`. `now` is the wall clock, or FOREVER offline.
-
-        Only a click whose metric is among the `goals` tells that rewards are arriving.
-        """
+    def after(self, rows: Rows, lateness: int, confirmed: int, now: int) -> "PartitionWatermark":
+        """Another partition has reached `confirmed`. `now` is the wall clock, or FOREVER offline."""
         times = _times_in_order(rows)
         if not len(times):
             return self
@@ -60,14 +51,15 @@ class PartitionWatermark(msgspec.Struct, frozen=True):
             # A step that is trusted leaves most of the lateness to the rows that follow it.
             trusted, beyond, votes = _follow_jumps(times, lateness // 4, trusted, *jump)
             jump, newest = (beyond, votes), _newest(recent if len(recent) > _QUORUM else [*last_times], now)
-        clicked = self.last_click_time
-        if len(rewards := _last_rewards(rows.clicks, goals)):
-            clicked = max(clicked, int(rewards["time"].max()))
-            clicked = min(clicked, max(newest, self.time)) if newest > NEVER else clicked
         # While more is coming, nothing is lost by waiting for the median of a longer run of rows.
         last = np.sort(times[-_MEDIAN_ROWS:])
         time = max(self.time, min(agreed, int(last[len(last) // 2]), trusted))
-        return PartitionWatermark(self.version, time, last_times, newest, clicked, trusted, jump)
+        return PartitionWatermark(self.version, time, last_times, newest, trusted, jump)
+
+    @property
+    def click_bound(self) -> int:
+        """The latest that a click which has been read is taken to be."""
+        return max(self.max_event_time, self.time) if self.max_event_time > NEVER else FOREVER
 
     def at_end(self, least_time: int) -> "PartitionWatermark":
         time = max(self.time, min(_quorum_time(self.last_times), self.trusted_time), least_time)
@@ -96,12 +88,6 @@ def _last_records(rows: Table) -> Table:
     if (offsets[1:] != offsets[:-1]).all():
         return rows[-_LAST_RECORDS:]
     return rows.take(np.flatnonzero(np.diff(rows["offset"], prepend=-1))[-_LAST_RECORDS:])
-
-
-def _last_rewards(clicks: Table, goals: Set[int]) -> Table:
-    if goals >= set(clicks["metric"][-_RECENT_ROWS:].tolist()):
-        return clicks[-_RECENT_ROWS:]
-    return clicks.take(np.flatnonzero(np.isin(clicks["metric"], list(goals)))[-_RECENT_ROWS:])
 
 
 def _newest(times: list[int], now: int) -> int:

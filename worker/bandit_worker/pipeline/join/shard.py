@@ -55,7 +55,7 @@ class Shard:
         """`checkpoints` is a whole one and those after it, which are used up."""
         self.number, last = number, checkpoints[-1] if checkpoints else _BEGINNING
         self.offset, self._watermark = last.start.offset, last.start.watermark
-        self._inputs, self._early = Inputs(last.start.inputs), EarlyImpressions(last.early, last.rules)
+        self._inputs, self._early = Inputs(last.start), EarlyImpressions(last.early, last.rules)
         self._memory, self._held = Memory(spare_entries), HeldLetters()
         self._memory.watched = last.watched
         self._impressions = ImpressionJoin(last.waiting, self._held)
@@ -93,7 +93,7 @@ class Shard:
         changes = Changes()
         self._inputs.announce(message.topics, message.parts)
         message = self._inputs.unseen(message)
-        lost_offsets = self._inputs.advance(message.parts)
+        lost_offsets = self._inputs.advance(message.parts, message.last_clicks)
         unused = np.bincount(2 * message.invalid["stream"] + message.invalid["is_skipped"], minlength=4)
         changes.counts[:, [INVALID, SKIPPED]] = unused.reshape(2, 2)
         if message.held_letters:
@@ -113,12 +113,15 @@ class Shard:
         if self._replayed:
             self._finish_replay_if_due()
             return None
+        click_clock, metric_clocks = self._inputs.click_clocks(message.lateness, message.outage)
         evidence = Evidence(
             shard=self.number,
             offset=self.offset - 1,
             counts=changes.counts,
             lost_offsets=lost_offsets,
-            click_clock=self._inputs.click_clock(message.lateness, message.outage),
+            click_clock=click_clock,
+            metric_clocks=metric_clocks,
+            reached_time=self._inputs.reached_time,
             max_event_time=self._inputs.max_event_time(),
             impressions=changes.impressions(),
             clicks=changes.clicks(),
@@ -134,7 +137,7 @@ class Shard:
         is_live, is_unsaved = self._memory.live(self._live_from), self._memory.take_unsaved()
         places = np.flatnonzero(is_live if is_whole else is_live & is_unsaved)
         checkpoint = Checkpoint(
-            start=ShardPosition(self.offset, self._watermark, self._inputs.table),
+            start=ShardPosition(self.offset, self._watermark, self._inputs.table, self._inputs.last_clicks),
             entries=self._export(places),
             live_entries=int(is_live.sum()),
             waiting=self._impressions.waiting.rows(),
@@ -157,7 +160,9 @@ class Shard:
         memory, units = self._memory, self._units
         buffered = [each.rows() for each in (self._impressions.waiting, units.clicks, units.repeats)]
         live = np.flatnonzero(memory.live(self._live_from))
-        start = ShardPosition(0, self._watermark, self._inputs.table[: None if keeps_inputs else 0])
+        start = ShardPosition(0, self._watermark, self._inputs.table[:0])
+        if keeps_inputs:
+            start.inputs, start.last_clicks = self._inputs.table, self._inputs.last_clicks
         for shard in range(shards):
             places = live[memory.entries["id_high"][live] % shards == shard]
             waiting, unit_clicks, repeats = (each[each["id_high"] % shards == shard] for each in buffered)

@@ -152,14 +152,14 @@ class Experiment:
         elif state.samples is None:
             state.samples = new_sample_state(settings, since=NEVER)
 
-    def learn_contexts(self, samples: Samples, now: int, click_clock: int) -> None:
+    def learn_contexts(self, samples: Samples, now: int, clocks: comparisons.Clocks) -> None:
         state, settings = self.state, self.settings
         if state.context and state.samples and settings:
             capped, samples = self.capped(), samples.where(is_earned_under(samples.rows, settings))
             usable = usable_samples(samples, state.samples, settings, capped.caps)
             state.discarded += len(samples.rows) - len(usable.rows)
             if len(usable.rows):
-                delays = DelayDistribution(capped.history, settings, click_clock)
+                delays = DelayDistribution(capped.history, settings, clocks(settings.goal))
                 ContextLearner(state.context, settings, delays, now).add(usable)
 
     def _start(self) -> int:

@@ -26,6 +26,7 @@ from bandit_worker.pipeline.formats.evidence import PAIRED_OUTCOME, Configure, E
 from bandit_worker.pipeline.formats.snapshot import SHARD, Snapshot
 from bandit_worker.pipeline.learn.assessment import Assessment
 from bandit_worker.pipeline.learn.cells import Cells, cells_by_experiment
+from bandit_worker.pipeline.learn.clocks import EventClocks
 from bandit_worker.pipeline.learn.experiment import Experiment
 from bandit_worker.pipeline.learn.pairs import count_pairs
 
@@ -43,7 +44,7 @@ def configure_record(config: Config, revision: int) -> Configure:
 
 def _empty_snapshot(shards: int) -> Snapshot:
     counts = np.zeros((2, len(OUTCOMES)), np.int64)
-    table = np.array([(0, NEVER, NEVER, 0)] * shards, SHARD)
+    table = np.array([(0, NEVER, NEVER, NEVER, 0)] * shards, SHARD)
     return Snapshot(0, 0, Configure(NEVER, {}), table, counts, 0, NEVER, NEVER, {})
 
 
@@ -55,6 +56,7 @@ class Learner:
         self._experiments = defaultdict(
             Experiment, {name: Experiment(each) for name, each in self._state.experiments.items()}
         )
+        self._clocks = EventClocks(self._state)
         self._inbox: list[Evidence] = []
         self._inbox_bytes = 0
         self._arm_names: dict[int, tuple[str, str]] = {}
@@ -133,7 +135,7 @@ class Learner:
 
     def click_clock(self, metric: str) -> int:
         """The time up to which that metric's clicks have been read."""
-        return self._state.click_clock
+        return self._clocks.of(metric)
 
     def tally(self) -> Tally:
         state = self._state
@@ -183,19 +185,14 @@ class Learner:
     def hand_over(self, shards: int) -> Snapshot:
         """A snapshot from which a new learner, with an empty log and that many shards, goes on from here."""
         state = self.snapshot()
-        table = np.array([(0, state.click_clock, state.max_event_time, 0)] * shards, SHARD)
-        return msgspec.structs.replace(state, offset=0, version_base=0, shards=table)
+        table = np.array([(0, state.click_clock, state.max_event_time, NEVER, 0)] * shards, SHARD)
+        clocks = self._clocks.for_new_shards(shards)
+        return msgspec.structs.replace(state, offset=0, version_base=0, shards=table, metric_clocks=clocks)
 
     def _receive(self, evidence: Evidence) -> None:
         shard = self._state.shards[evidence.shard]
         shard["next_offset"] += 1
-        for clock, time in (
-            ("click_clock", evidence.click_clock),
-            ("max_event_time", evidence.max_event_time),
-        ):
-            # A clock that misdated rows took ahead comes back. One that is only reading old rows does not.
-            if time > shard[clock] or (evidence.is_input_complete and time > NEVER):
-                shard[clock] = time
+        self._clocks.note(evidence)
         shard["lost_offsets"] += evidence.lost_offsets
         self._is_shard_complete[evidence.shard] = evidence.is_input_complete
         self._state.counts += evidence.counts
@@ -259,7 +256,7 @@ class Learner:
         state, inbox, self._inbox, self._inbox_bytes = self._state, self._inbox, [], 0
         if paired := [each.paired for each in inbox if len(each.paired)]:
             state.pairs = count_pairs(state.pairs, concatenate(paired, PAIRED_OUTCOME), state.counts[CLICKS])
-        earliest = self._set_clocks()
+        earliest = self._clocks.advance()
         spare_arms = MAX_ARMS_IN_ALL - sum(map(len, self._experiments.values()))
         for name, cells in cells_by_experiment(inbox, self._arm_names):
             if name is None:  # clicks on evicted arms
@@ -278,7 +275,7 @@ class Learner:
             )
             if len(samples.rows):
                 self.in_isolation(
-                    name, partial(experiment.learn_contexts, samples, state.max_event_time, state.click_clock)
+                    name, partial(experiment.learn_contexts, samples, state.max_event_time, self.click_clock)
                 )
             state.untracked_events += untracked
             spare_arms -= len(experiment) - arms_before
@@ -290,13 +287,6 @@ class Learner:
             )
         if len(self._arm_names) > 2 * MAX_ARMS_IN_ALL:
             self._index_arms()
-
-    def _set_clocks(self) -> list[int] | None:
-        """If they moved, returns the earlier of each one's two times."""
-        state, before = self._state, (self._state.click_clock, self._state.max_event_time)
-        after = (int(state.shards["click_clock"].min()), int(state.shards["max_event_time"].max()))
-        state.click_clock, state.max_event_time = after
-        return list(map(min, before, after)) if after != before else None
 
     def _index_arms(self) -> None:
         self._arm_names = {
