@@ -19,6 +19,9 @@ Bools = NDArray[np.bool_]
 Table = NDArray[Any]  # one-dimensional, with named fields
 Row = Any  # one item of a table
 
+BLOCK_ROWS = 128
+"""So many stay in the fastest cache while a kernel goes through each column."""
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 

@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 from bandit_worker.columns.kernel import Bytes, Table, inlined
 
 _WORD = ir.IntType(64)
+_HIGH_BITS = ~0x7F7F7F7F7F7F7F7F
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, at: int) -> Any:
@@ -96,6 +97,19 @@ def load_big_endian(data: Bytes, at: int, size: int) -> int:
 def sign_extend(value: int, size: int) -> int:
     unused_bits = 64 - 8 * size
     return (value << unused_bits) >> unused_bits
+
+
+@inlined
+def is_ascii(data: Bytes, start: int, end: int) -> bool:
+    bits = 0
+    if end - start >= 8:
+        bits = load_word(data, end - 8)
+        for at in range(start, end - 8, 8):
+            bits |= load_word(data, at)
+    else:
+        for at in range(start, end):
+            bits |= data[at]
+    return not bits & _HIGH_BITS
 
 
 @inlined

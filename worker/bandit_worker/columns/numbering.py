@@ -6,11 +6,12 @@ from bandit_worker.columns.hashing import scramble
 from bandit_worker.columns.kernel import Ints, Table, kernel
 
 _SLOTS_PER_KEY = 4
+_FIRST_KEYS = 1024  # leaves a few keys so much room that they seldom collide, which is slow to mispredict
 
 
 class Numbering:
     def __init__(self) -> None:
-        self._keys, self._count = np.empty(64, np.int64), 0
+        self._keys, self._count = np.empty(_FIRST_KEYS, np.int64), 0
         self._slots = np.zeros(_SLOTS_PER_KEY * len(self._keys), np.int32)
 
     def __len__(self) -> int:

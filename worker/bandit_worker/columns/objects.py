@@ -25,9 +25,9 @@ from bandit_worker.columns.tokens import (
     NULL,
     OBJECT,
     TEXT,
-    TOKEN,
     UNKNOWN,
     UNSIGNED,
+    TokenTable,
     make_tokens,
 )
 from bandit_worker.core.errors import BanditError
@@ -51,24 +51,21 @@ class SlotReader:
         _check_this_python()
         self._routes = _as_addresses(routes)
 
-    def read(self, lists: Table, text: Bytes, text_end: int) -> tuple[Table, int]:
-        """The lists' elements as [element, route] tokens, with one more column that is always null.
+    def read(self, lists: Table, table: TokenTable, text: Bytes, text_end: int) -> tuple[Table, int]:
+        """Adds the lists' elements to a table with a column for each route, and one that is always null.
 
         `lists` come from `list_token` or an earlier read, where a LIST holds an address. Here each gets its
         first row instead, so it can be read only once. A route that meets another class gives null.
-        Strings are added to `text`, whose new end is returned.
+        Strings are added to `text`. Returns the new rows, and the text's new end.
         """
-        return _read(lists, self._routes, text, text_end)
+        return _read(lists, self._routes, table, text, text_end)
 
 
-def _read(lists: Table, routes: Ints, text: Bytes, text_end: int) -> tuple[Table, int]:
-    if not len(places := np.flatnonzero(lists["kind"] == LIST)):  # as for a field that is seldom a list
-        return np.empty((0, len(routes) + 1), TOKEN), text_end
-    addresses, sizes = lists["value"][places], lists["size"][places]
-    lists["value"][places] = np.cumsum(sizes) - sizes
-    tokens = np.empty((sizes.sum(), len(routes) + 1), TOKEN)
+def _read(lists: Table, routes: Ints, table: TokenTable, text: Bytes, text_end: int) -> tuple[Table, int]:
+    first = len(table.tokens)
+    tokens = table.add(_count_elements(lists))
     known = np.array([*map(id, _KNOWN_OBJECTS), 0])  # one more word takes the API's second results
-    return tokens, _read_lists(addresses, routes, known, tokens, text, text_end)
+    return tokens, _read_lists(lists, first, routes, known, tokens, text, text_end)
 
 
 def _as_addresses(routes: list[Route]) -> Ints:
@@ -106,7 +103,7 @@ def _check_this_python() -> None:
         and {*map(id, values)} <= {*_words(inner(*values))}
     ):
         routes, text = _as_addresses([[(outer, "inner"), (inner, n)] for n in names]), np.empty(2, np.uint8)
-        tokens, _ = _read(list_token(records), routes, text, 0)
+        tokens, _ = _read(list_token(records), routes, TokenTable(0, len(routes) + 1), text, 0)
         if tokens[0].tolist() == expected and text.tobytes() == "é".encode():
             return
     raise BanditError(
@@ -175,10 +172,23 @@ def _read_token(address: int, known: Ints, token: Row, text: Bytes, at: int) -> 
 
 
 @kernel
-def _read_lists(lists: Ints, routes: Ints, known: Ints, tokens: Table, text: Bytes, at: int) -> int:
+def _count_elements(lists: Table) -> int:
+    count = 0
+    for token in lists:
+        count += token["size"] * (token["kind"] == LIST)
+    return count
+
+
+@kernel
+def _read_lists(
+    lists: Table, first: int, routes: Ints, known: Ints, tokens: Table, text: Bytes, at: int
+) -> int:
     row = 0
-    for items in lists:
-        for index in range(_list_size(items)):
+    for token in lists:
+        if token["kind"] != LIST:
+            continue
+        items, token["value"] = token["value"], first + row
+        for index in range(token["size"]):
             item = _list_item(items, index)
             for leaf in range(len(routes)):
                 address, depth = item, 0

@@ -5,11 +5,10 @@ A constant field takes no space, so a format can carry fields that most users ne
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bytes, Ints, as_bytes, kernel
+from bandit_worker.columns.kernel import BLOCK_ROWS, Bytes, Ints, as_bytes, kernel
 from bandit_worker.columns.memory import load_word, store_word
 
 _PADDING = 8  # values are moved as whole words
-_BLOCK_ROWS = 128  # stay in the fastest cache while each column is gone through
 
 
 def pack(matrix: Ints) -> memoryview:
@@ -34,8 +33,8 @@ def unpack(data: bytes, rows: int, columns: int) -> Ints:
 @kernel
 def _measure(matrix: Ints, frame: Ints) -> int:
     """Returns the size of a packed row."""
-    for start in range(0, len(matrix), _BLOCK_ROWS):
-        block = matrix[start : start + _BLOCK_ROWS]
+    for start in range(0, len(matrix), BLOCK_ROWS):
+        block = matrix[start : start + BLOCK_ROWS]
         for column in range(matrix.shape[1]):
             least, most = (
                 (frame[0, column], frame[1, column]) if start else (block[0, column], block[0, column])
@@ -73,8 +72,8 @@ def _pack(matrix: Ints, frame: Ints, varying: Ints, packed: Bytes) -> None:
 @kernel
 def _unpack(packed: Bytes, frame: Ints, matrix: Ints) -> None:
     row_bytes = (len(packed) - _PADDING) // max(len(matrix), 1)
-    for start in range(0, len(matrix), _BLOCK_ROWS):
-        block, at = matrix[start : start + _BLOCK_ROWS], start * row_bytes
+    for start in range(0, len(matrix), BLOCK_ROWS):
+        block, at = matrix[start : start + BLOCK_ROWS], start * row_bytes
         for column in range(matrix.shape[1]):
             base, width = frame[0, column], frame[1, column]
             mask = -1 if width == 8 else (1 << (8 * width)) - 1

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bytes, Ints, Table, inlined
+from bandit_worker.columns.kernel import Bytes, Ints, Row, Table, inlined
 from bandit_worker.columns.slices import Slices
 
 NULL, INTEGER, UNSIGNED, FLOAT, BOOLEAN, TEXT, LIST, OBJECT, UNKNOWN = range(9)
@@ -13,7 +13,26 @@ NULL, INTEGER, UNSIGNED, FLOAT, BOOLEAN, TEXT, LIST, OBJECT, UNKNOWN = range(9)
 TOKEN = np.dtype([("kind", "<i4"), ("size", "<i4"), ("value", "<i8")])
 
 
+class TokenTable:
+    """[row, column] tokens, to which rows can be added."""
+
+    def __init__(self, capacity: int, columns: int) -> None:
+        self._all: Table = np.empty((capacity, columns), TOKEN)
+        self.tokens = self._all[:0]
+
+    def add(self, count: int) -> Table:
+        """The new rows, to be filled in. Those that it gave before may have moved."""
+        start = len(self.tokens)
+        if start + count > len(self._all):
+            self._all = np.empty((4 * start + count, self._all.shape[1]), TOKEN)
+            as_blocks(self._all)[:start] = as_blocks(self.tokens)
+        self.tokens = self._all[: start + count]
+        return self.tokens[start:]
+
+
 def make_tokens(count: int, kind: int | Ints, value: int | Ints = 0, size: int | Ints = 0) -> Table:
+    if count > 1 and all(isinstance(each, int) for each in (kind, value, size)):
+        return np.full(count, as_blocks(make_tokens(1, kind, value, size))).view(TOKEN)
     tokens = np.empty(count, TOKEN)
     tokens["kind"], tokens["value"], tokens["size"] = kind, value, size
     return tokens
@@ -32,6 +51,15 @@ def owners_of(lists: Table) -> Ints:
 def as_blocks(tokens: Table) -> Table:
     """The same memory without the fields, which numpy would copy one at a time."""
     return tokens.view(np.complex128)
+
+
+def copy_tokens(tokens: Table) -> Table:
+    return as_blocks(tokens).copy().view(TOKEN)
+
+
+@inlined
+def set_token(token: Row, kind: int, value: int, size: int) -> None:
+    token["kind"], token["value"], token["size"] = kind, value, size
 
 
 @inlined

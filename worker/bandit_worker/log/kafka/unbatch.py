@@ -16,6 +16,8 @@ from bandit_worker.pipeline.ingest.records import CHUNK_BYTES, Records
 _OFFSET, _TIME, _KEY_AT, _KEY_SIZE, _VALUE_AT, _VALUE_SIZE, _HEADERS_SIZE = range(7)
 _SMALLEST_RECORD = 7
 _DAMAGED = -1
+# The client's threads empty the processor's cache between chunks, so each costs a worker about 0.5 ms.
+_CHUNK_RECORDS = 1 << 14
 
 
 def unbatch(partition: Partition, data: Bytes, batches: Table, first_offset: int) -> Iterator[Records]:
@@ -30,7 +32,7 @@ def unbatch(partition: Partition, data: Bytes, batches: Table, first_offset: int
         offsets, times, key_starts, key_sizes, starts, sizes, header_sizes = spans[:, :count]
         values, keys = Slices(plain, starts, sizes), Slices(plain, key_starts, key_sizes)
         headers = Slices(plain, starts + sizes, header_sizes)
-        yield from Records(*partition, values, offsets, times, keys, headers).chunks()
+        yield from Records(*partition, values, offsets, times, keys, headers).chunks(_CHUNK_RECORDS)
 
 
 def _decompressed(data: Bytes, batches: Table) -> Iterator[tuple[Bytes, Table]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Bytes, Row, Table, inlined, kernel, table_type
+from bandit_worker.columns.kernel import BLOCK_ROWS, Bools, Bytes, Row, Table, inlined, kernel, table_type
 from bandit_worker.columns.tokens import (
     BOOLEAN,
     FLOAT,
@@ -80,8 +80,10 @@ def _is_met(token: Row, text: Bytes, constraint: Row) -> bool:
 @kernel
 def _check(tokens: Table, text: Bytes, constraints: Table, is_violated: Bools) -> None:
     is_violated[:] = False
-    for constraint in constraints:
-        column = np.uint64(constraint["column"])
-        for row in range(len(tokens)):
-            if not _is_met(tokens[row, column], text, constraint):
-                is_violated[row] = True
+    for start in range(0, len(tokens), BLOCK_ROWS):
+        block = tokens[start : start + BLOCK_ROWS]
+        for constraint in constraints:
+            column = np.uint64(constraint["column"])
+            for row in range(len(block)):
+                if not _is_met(block[row, column], text, constraint):
+                    is_violated[start + row] = True

@@ -1,7 +1,7 @@
 """The fast path's middle: finds a mapping's events in a document, and the tokens of their fields."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from bandit_worker.columns.tokens import (
     TOKEN,
     UNKNOWN,
     as_blocks,
+    copy_tokens,
     make_tokens,
     owners_of,
 )
@@ -31,7 +32,7 @@ from bandit_worker.pipeline.ingest.numbers import read_numbers
 from bandit_worker.pipeline.ingest.operators import FALSE, TRUE, UNDECIDED, choose, truth, unknown_where
 from bandit_worker.pipeline.ingest.queries import Place, Queries, take
 from bandit_worker.pipeline.ingest.times import DECLINED, INSTANT, is_plain, read_time_lists, read_times
-from bandit_worker.pipeline.ingest.unset import replace_unset, takes_zero
+from bandit_worker.pipeline.ingest.unset import UNSET_RULE, takes_zero, with_unset_replaced
 
 NUMBER_FIELDS = ("position", "propensity", "policy_version", "reward")
 _NUMBER_FEATURE = {"anyOf": [{"type": "number"}, {"type": "boolean"}]}
@@ -60,10 +61,6 @@ def read_paths(mapping: EventMapping, features: Mapping[str, Path]) -> dict[str,
     """The fields that the worker looks at. A context matters only if a feature is in it."""
     is_context_read = not features.keys() <= mapping.own_features.keys()
     return {field: paths for field, paths in mapping.paths.items() if field != "context" or is_context_read}
-
-
-def _copy(tokens: Table) -> Table:
-    return as_blocks(tokens).copy().view(TOKEN)
 
 
 class Mapper:
@@ -114,6 +111,7 @@ class Mapper:
             for leaf in leaves
         )
         self._arm_names = Constraints([(0, _field_schemas("impressions")["arm"])])
+        self._unset = np.array(list(self._unset_rules()), UNSET_RULE)
         self.find(Queries.planning(selection))
 
     def find(self, queries: Queries, count_slowly: Callable[[int], int] = int) -> Events:
@@ -129,18 +127,17 @@ class Mapper:
             columns = [self._compute(queries, root, items, *each) for each in self._computed]
             table = np.column_stack([*map(as_blocks, columns), as_blocks(table)]).view(TOKEN)
         if queries.omits_zeros is not None:
-            table = _copy(table) if table is queries.tables[()] else table
-            self._replace_unset(table, queries.omits_zeros[records])
+            table = with_unset_replaced(table, queries.omits_zeros.take(records), self._unset)
         is_violated = self._constraints.violated(table, queries.text)
         if is_violated.any() and (has_texts := [at for at in self._numbers if TEXT in table["kind"][:, at]]):
-            table = _copy(table)  # other mappings read the same one
+            table = copy_tokens(table)  # other mappings read the same one
             for leaf in has_texts:
                 read_numbers(table[:, leaf], queries.text, self._numbers[leaf])
             is_violated = self._constraints.violated(table, queries.text)
         is_deferred |= is_violated
         for path, leaf in zip(mapping.paths["timestamp"], self.leaves["timestamp"], strict=True):
             if not len(table) or mapping.time_format or not is_plain(table[:, leaf], queries.text):
-                table = _copy(table)
+                table = copy_tokens(table)
                 is_deferred |= self._read_times(queries, root, path, table[:, leaf])
         for path, leaf in zip(
             mapping.paths.get("eligible", ()), self.leaves.get("eligible", ()), strict=True
@@ -151,13 +148,13 @@ class Mapper:
                 is_deferred[owners_of(heads)[is_bad]] = True
         return Events(records, items, table, queries.text, is_deferred)
 
-    def _replace_unset(self, table: Table, omits_zeros: Bools) -> None:
+    def _unset_rules(self) -> Iterator[tuple[int, bool, int]]:
         """A leaf that two fields share may be absent for only one, which the slow path can tell."""
         used = [leaf for leaves in self.leaves.values() for leaf in leaves]
         for field, leaves in self.leaves.items():
             if field in self._mapping.paths and len(leaves) == 1:
                 kind = NULL if used.count(leaves[0]) == 1 else UNKNOWN
-                replace_unset(table[:, leaves[0]], omits_zeros, takes_zero(self._mapping, field), kind)
+                yield leaves[0], takes_zero(self._mapping, field), kind
 
     def _is_column(self, field: str, path: Path) -> bool:
         is_adjusted = field == "position" and (self._mapping.each or self._mapping.first_position != 1)
@@ -209,9 +206,10 @@ class Mapper:
         if field != "position":
             return tokens
         if queries.omits_zeros is not None:
-            replace_unset(tokens, queries.omits_zeros[root.rows], takes_zero(self._mapping, field), NULL)
+            rules = np.array([(0, takes_zero(self._mapping, field), NULL)], UNSET_RULE)
+            tokens = with_unset_replaced(tokens.reshape(-1, 1), queries.omits_zeros[root.rows], rules)[:, 0]
         if TEXT in tokens["kind"]:
-            read_numbers(tokens := _copy(tokens), queries.text, may_have_schema(path))
+            read_numbers(tokens := copy_tokens(tokens), queries.text, may_have_schema(path))
         tokens = unknown_where((tokens["kind"] != INTEGER) & (tokens["kind"] != NULL), tokens)
         tokens["value"] += (1 - self._mapping.first_position) * (tokens["kind"] == INTEGER)
         if self._mapping.each:

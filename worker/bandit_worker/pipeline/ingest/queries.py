@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bandit_worker.columns.kernel import Bytes, Ints, Table, as_bytes, kernel
+from bandit_worker.columns.memory import copy_bytes, is_ascii
 from bandit_worker.columns.slices import Slices
 from bandit_worker.columns.tokens import (
     BOOLEAN,
@@ -22,9 +23,9 @@ from bandit_worker.columns.tokens import (
     TEXT,
     TOKEN,
     UNKNOWN,
-    as_blocks,
     make_tokens,
     owners_of,
+    set_token,
 )
 from bandit_worker.config.paths import HEADERS, ITEM, KEY, Node
 from bandit_worker.pipeline.ingest.document import (
@@ -36,6 +37,7 @@ from bandit_worker.pipeline.ingest.document import (
     scope_of,
 )
 from bandit_worker.pipeline.ingest.headers import header_values
+from bandit_worker.pipeline.ingest.lists import ABSENT, UNSURE, filtered, gather, rows_at, unnest
 from bandit_worker.pipeline.ingest.operators import (
     FALSE,
     TRUE,
@@ -48,8 +50,8 @@ from bandit_worker.pipeline.ingest.operators import (
 )
 from bandit_worker.pipeline.ingest.records import Records
 
-# In place of a row's number. As indexes they reach the two items that `_take` adds at the end.
-_UNSURE, _ABSENT = -2, -1
+# For each kind of token.
+_IS_NOT_NULL = np.array([{NULL: FALSE, UNKNOWN: UNDECIDED}.get(kind, TRUE) for kind in range(UNKNOWN + 1)])
 
 
 class Place(NamedTuple):
@@ -138,16 +140,11 @@ class Queries:
         steps = value.steps
         if not steps or steps[0] in (KEY, HEADERS):
             return _take_tokens(self._virtual_column(steps), value.rows)
-        return _take_tokens(self.tables[scope_of(steps)][:, self._selection.column(steps)], value.rows)
+        return gather(self.tables[scope_of(steps)], self._selection.column(steps), value.rows)
 
     def lists(self, value: Value) -> Lists:
         """With the elements one list after another, and no others among them."""
-        heads = self.tokens(value)
-        is_list = heads["kind"] == LIST
-        sizes = heads["size"] * is_list
-        ends = np.cumsum(sizes)
-        rows = np.arange(sizes.sum()) + np.repeat(heads["value"] - (ends - sizes), sizes)
-        kinds = np.where(is_list | (heads["kind"] == UNKNOWN), heads["kind"], NULL)
+        heads, rows = unnest(self.tokens(value))
         elements: Value
         if isinstance(value, Lists):
             elements = take(value.elements, rows)
@@ -156,7 +153,7 @@ class Queries:
             elements = Place((*value.steps, ELEMENT), rows)
         else:  # such as `a || b`, where a token no longer tells which table holds its elements
             elements = make_tokens(len(rows), UNKNOWN)
-        return Lists(make_tokens(len(heads), kinds, ends - sizes, sizes), elements)
+        return Lists(heads, elements)
 
     def _field(self, value: Value, key: str) -> Value:
         if not isinstance(value, Place):
@@ -169,29 +166,15 @@ class Queries:
         return Place((*value.steps, key), value.rows)
 
     def _index(self, lists: Lists, index: int) -> Value:
-        heads = lists.heads
         if abs(index) >= 1 << 31:
-            return make_tokens(len(heads), UNKNOWN)
-        within = index + heads["size"].astype(np.int64) * (index < 0)
-        missing = np.where(heads["kind"] == UNKNOWN, _UNSURE, _ABSENT)
-        is_there = (within >= 0) & (within < heads["size"])
-        return take(lists.elements, np.where(is_there, heads["value"] + within, missing))
+            return make_tokens(len(lists.heads), UNKNOWN)
+        return take(lists.elements, rows_at(lists.heads, index))
 
     def _project(self, lists: Lists, right: Node, condition: Node | None = None) -> Lists:
-        heads, elements = lists
-        owners, is_unsure = owners_of(heads), heads["kind"] == UNKNOWN
         if condition:
-            answers = truth(self.tokens(self.evaluate(condition, elements)))
-            is_unsure[owners[answers == UNDECIDED]] = True
-            kept = np.flatnonzero(answers == TRUE)
-            owners, elements = owners[kept], take(elements, kept)
-        elements = self.evaluate(right, elements)
-        kinds = self.tokens(elements)["kind"]
-        is_unsure[owners[kinds == UNKNOWN]] = True  # it may be null, and so be left out
-        kept = np.flatnonzero((kinds != NULL) & ~is_unsure[owners])
-        sizes = np.bincount(owners[kept], minlength=len(heads))
-        kinds = np.where(is_unsure, UNKNOWN, heads["kind"])
-        return Lists(make_tokens(len(heads), kinds, np.cumsum(sizes) - sizes, sizes), take(elements, kept))
+            lists = _keep(lists, truth(self.tokens(self.evaluate(condition, lists.elements))))
+        elements = self.evaluate(right, lists.elements)
+        return _keep(Lists(lists.heads, elements), _IS_NOT_NULL.take(self.tokens(elements)["kind"]))
 
     def _call(self, name: str, arguments: list[Node], current: Value) -> Table:
         count = _length(current)
@@ -254,15 +237,20 @@ class Queries:
 
 def take(value: Value, which: Ints) -> Value:
     if isinstance(value, Place):
-        return Place(value.steps, np.append(value.rows, (_UNSURE, _ABSENT))[which])
+        # As indexes, these two reach themselves.
+        return Place(value.steps, np.append(value.rows, (UNSURE, ABSENT)).take(which))
     if isinstance(value, Lists):
         return Lists(_take_tokens(value.heads, which), value.elements)
     return _take_tokens(value, which)
 
 
 def _take_tokens(tokens: Table, which: Ints) -> Table:
-    ends = make_tokens(2, np.array([UNKNOWN, NULL]))
-    return np.concatenate([as_blocks(tokens), as_blocks(ends)]).take(which).view(TOKEN)
+    return gather(tokens.reshape(-1, 1), 0, which)
+
+
+def _keep(lists: Lists, answers: Ints) -> Lists:
+    heads, kept = filtered(lists.heads, answers)
+    return Lists(heads, take(lists.elements, kept))
 
 
 def _length(value: Value) -> int:
@@ -282,10 +270,8 @@ def _literal_scalars(node: Node) -> Iterable[object] | None:
 def _copy_ascii(data: Bytes, starts: Ints, sizes: Ints, tokens: Table, text: Bytes, at: int) -> None:
     """Other bytes may not be UTF-8, so they are left to the slow path."""
     for index in range(len(tokens)):
-        if sizes[index] >= 0:
-            bits, token = 0, tokens[index]
-            for byte in range(sizes[index]):
-                text[at + byte] = data[starts[index] + byte]
-                bits |= text[at + byte]
-            token["kind"], token["value"], token["size"] = UNKNOWN if bits & 0x80 else TEXT, at, sizes[index]
-            at += sizes[index]
+        start, size = starts[index], sizes[index]
+        if size >= 0:
+            copy_bytes(text, at, data, start, size)
+            set_token(tokens[index], TEXT if is_ascii(data, start, start + size) else UNKNOWN, at, size)
+            at += size

@@ -5,9 +5,14 @@ Paths see those values, so that `coupon != ''` means what it says. An event's fi
 
 from typing import Any
 
-from bandit_worker.columns.kernel import Bools, Table, kernel
-from bandit_worker.columns.tokens import FLOAT, INTEGER, LIST, TEXT, number_of
+import numpy as np
+
+from bandit_worker.columns.kernel import BLOCK_ROWS, Bools, Row, Table, inlined, kernel, table_type
+from bandit_worker.columns.tokens import FLOAT, INTEGER, LIST, TEXT, copy_tokens, number_of, set_token
 from bandit_worker.config.mapping import EventMapping
+
+UNSET_RULE = table_type("column", "is_zero_kept", "kind")
+"""The kind of token that an unset value becomes."""
 
 
 class ZerosOmitted(dict[str, Any]):
@@ -23,14 +28,31 @@ def is_unset(mapping: EventMapping, field: str, value: object) -> bool:
     return value in ("", []) or (value == 0 and value is not False and not takes_zero(mapping, field))
 
 
+def with_unset_replaced(tokens: Table, omits_zeros: Bools, rules: Table) -> Table:
+    """Of [row, column] tokens. They are copied if any is unset, since other mappings read them too."""
+    if _replace(tokens, omits_zeros, rules, False):
+        _replace(tokens := copy_tokens(tokens), omits_zeros, rules, True)
+    return tokens
+
+
+@inlined
+def _is_empty(token: Row, is_zero_kept: bool) -> bool:
+    if token["kind"] in (TEXT, LIST):
+        return bool(token["size"] == 0)
+    is_number = token["kind"] in (INTEGER, FLOAT)
+    return is_number and not is_zero_kept and number_of(token["kind"], token["value"]) == 0
+
+
 @kernel
-def replace_unset(tokens: Table, omits_zeros: Bools, is_zero_kept: bool, kind: int) -> None:
-    for row in range(len(tokens)):
-        token = tokens[row]
-        if token["kind"] in (TEXT, LIST):
-            is_empty = token["size"] == 0
-        else:
-            is_number = token["kind"] in (INTEGER, FLOAT)
-            is_empty = is_number and not is_zero_kept and number_of(token["kind"], token["value"]) == 0
-        if is_empty and omits_zeros[row]:
-            token["kind"], token["value"] = kind, 0
+def _replace(tokens: Table, omits_zeros: Bools, rules: Table, may_write: bool) -> bool:
+    """Unless it may write, it returns whether it would."""
+    for start in range(0, len(tokens), BLOCK_ROWS):
+        block = tokens[start : start + BLOCK_ROWS]
+        for rule in rules:
+            column, is_zero_kept = np.uint64(rule["column"]), rule["is_zero_kept"]
+            for row in range(len(block)):
+                if _is_empty(block[row, column], is_zero_kept) and omits_zeros[start + row]:
+                    if not may_write:
+                        return True
+                    set_token(block[row, column], rule["kind"], 0, 0)
+    return False

@@ -7,7 +7,7 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Bytes, Ints, Row, Table, as_bytes, inlined, table_type
 from bandit_worker.columns.slices import Slices
-from bandit_worker.columns.tokens import NULL, TOKEN, UNKNOWN
+from bandit_worker.columns.tokens import NULL, TOKEN, UNKNOWN, set_token
 from bandit_worker.core.errors import InvalidRecordError
 from bandit_worker.core.limits import MAX_BINARY_NESTING, MAX_RECORD_BYTES
 from bandit_worker.pipeline.ingest.codecs.plan import DataType, Plan, make_plan
@@ -101,11 +101,6 @@ class BinaryReader:
         starts, sizes = (np.array(each, np.int64) for each in (values.starts, values.sizes))
         self._kernel(as_bytes(values.data.data), starts, sizes.clip(0), plan, output)
         return output
-
-
-@inlined
-def set_token(token: Row, kind: int, value: int, size: int) -> None:
-    token["kind"], token["value"], token["size"] = kind, value, size
 
 
 @inlined

@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 from pydantic_core import from_json
 
-from bandit_worker.columns.kernel import Bools, Table
+from bandit_worker.columns.kernel import Bools, Bytes, Table
 from bandit_worker.columns.objects import Route, SlotReader, list_token
-from bandit_worker.columns.slices import Slices
-from bandit_worker.columns.tokens import UNKNOWN
+from bandit_worker.columns.slices import Slices, runs
+from bandit_worker.columns.tokens import UNKNOWN, TokenTable
 from bandit_worker.core.errors import InvalidRecordError
 from bandit_worker.core.limits import MAX_NESTING, MAX_RECORD_BYTES
 from bandit_worker.pipeline.ingest.codecs.lines import as_lines
@@ -21,6 +21,8 @@ from bandit_worker.pipeline.ingest.records import Records
 
 _REFUSALS = (msgspec.MsgspecError, ValueError, OverflowError, RecursionError)
 _GLUE_BYTES = 18
+# Parsed at once. Their objects stay in the processor's cache until they are read and freed.
+_BLOCK_LINES, _BLOCK_BYTES = 2048, 1 << 20
 _SCALAR = str | int | float | bool | None
 
 
@@ -36,14 +38,13 @@ class JsonCodec:
 
     def read(self, records: Records) -> Document:
         lines, is_declined = as_lines(records.values)
-        structs = self._parse_lines(lines, is_declined)
-        tables, text, end = dict[Steps, Table](), np.empty_like(lines.data), 0
-        for scope, reader in self._readers.items():
-            if scope:
-                lists = tables[scope_of(scope[:-1])][:, self._selection.column(scope[:-1])]
-            else:
-                lists = list_token(structs)
-            tables[scope], end = reader.read(lists, text, end)
+        growing = {
+            scope: TokenTable(len(lines), len(each) + 1) for scope, each in self._selection.scopes.items()
+        }
+        text, end = np.empty_like(lines.data), 0
+        for block in runs(lines.sizes, _BLOCK_BYTES, _BLOCK_LINES):
+            end = self._add(self._parse_lines(lines.take(block), is_declined[block]), growing, text, end)
+        tables = {scope: each.tokens for scope, each in growing.items()}
         if is_declined.any():
             tables[()]["kind"][is_declined, :-1] = UNKNOWN
         return Document(tables, text[:end])
@@ -51,9 +52,21 @@ class JsonCodec:
     def parse(self, records: Records, index: int) -> dict[str, Any]:
         return parse_object(records.values[index])
 
+    def _add(self, structs: list[Any], tables: dict[Steps, TokenTable], text: Bytes, end: int) -> int:
+        """Returns the new end of the text."""
+        added = dict[Steps, Table]()
+        for scope, reader in self._readers.items():
+            if scope:
+                lists = added[scope_of(scope[:-1])][:, self._selection.column(scope[:-1])]
+            else:
+                lists = list_token(structs)
+            added[scope], end = reader.read(lists, tables[scope], text, end)
+        return end
+
     def _parse_lines(self, lines: Slices, is_declined: Bools) -> list[Any]:
+        together = lines.data[lines.starts[0] : lines.starts[-1] + lines.sizes[-1]]
         with suppress(*_REFUSALS):
-            if len(structs := self._decoder.decode_lines(lines.data.data)) == len(lines):
+            if len(structs := self._decoder.decode_lines(together.data)) == len(lines):
                 return structs
         structs, remaining = [], map(self._decoder.decode, lines)
         while len(structs) < len(lines):

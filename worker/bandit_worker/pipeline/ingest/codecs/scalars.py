@@ -6,10 +6,10 @@ from base64 import b64encode
 import numpy as np
 
 from bandit_worker.columns.kernel import Bytes, Row, inlined, kernel
-from bandit_worker.columns.memory import copy_bytes, load_word, sign_extend
-from bandit_worker.columns.tokens import BOOLEAN, FLOAT, INTEGER, NULL, TEXT, UNKNOWN, UNSIGNED
+from bandit_worker.columns.memory import copy_bytes, is_ascii, load_word, sign_extend
+from bandit_worker.columns.tokens import BOOLEAN, FLOAT, INTEGER, NULL, TEXT, UNKNOWN, UNSIGNED, set_token
 from bandit_worker.columns.varints import unzigzag
-from bandit_worker.pipeline.ingest.codecs.binary import Output, set_token
+from bandit_worker.pipeline.ingest.codecs.binary import Output
 from bandit_worker.pipeline.ingest.codecs.plan import (
     BINARY,
     BOOL,
@@ -36,7 +36,6 @@ _BASE64 = np.frombuffer(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz01
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 _PADDING, _DASH = b"=-"
 _EXACT_POWERS = np.array([float(10**exponent) for exponent in range(23)])
-_HIGH_BITS = 0x8080808080808080 - (1 << 64)
 _LOW_HALF = 0xFFFFFFFF
 _MAX_DECIMAL_DIGITS = 150
 
@@ -65,15 +64,7 @@ def load_little_endian(data: Bytes, at: int, size: int) -> int:
 
 @inlined
 def is_utf8(data: Bytes, start: int, end: int) -> bool:
-    bits = 0
-    if end - start >= 8:
-        bits = load_word(data, end - 8)
-        for at in range(start, end - 8, 8):
-            bits |= load_word(data, at)
-    else:
-        for at in range(start, end):
-            bits |= data[at]
-    return not bits & _HIGH_BITS or _is_well_formed(data, start, end)
+    return is_ascii(data, start, end) or _is_well_formed(data, start, end)
 
 
 @kernel
