@@ -55,6 +55,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of every input")
     parser.add_argument(
+        "--rows", default="", metavar="REGEX", help="only these of `batches`, `shapes`, `formats` and `paths`"
+    )
+    parser.add_argument(
         "--hand-loop", type=Path, default=throughput.HAND_LOOP, help="another peer for `batches`"
     )
     options = parser.parse_args()
@@ -68,7 +71,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch,
         LocalKafka(Path(scratch, "kafka"), settings={"log.segment.delete.delay.ms": "0"}) as broker,
     ):
-        rig = Rig(broker.address, Path(scratch), options.rounds, options.scale)
+        rig = Rig(broker.address, Path(scratch), options.rounds, options.scale, options.rows)
         for name in options.names or BENCHMARKS:
             print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
             started = time.monotonic()

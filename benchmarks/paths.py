@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import polars as pl
 
 from benchmarks.rig import Rig
-from benchmarks.throughput import PEERS, race
+from benchmarks.throughput import HAND_LOOP, race
 from benchmarks.workload import Workload, fill
 
-PATHS_LOOP = PEERS / "paths_loop.py"
 _ITEMS = 5
 
 
@@ -99,5 +98,5 @@ SHAPES = {"key-value list": KeyValueList, "shared topic": SharedTopic, "rankings
 
 def paths(rig: Rig) -> None:
     """JMESPath, `where` and `each`, against a hand loop that is written for each shape."""
-    for name, shape in SHAPES.items():
-        race(rig, name, shape(1_500_000 if shape is SharedTopic else 3_000_000), PATHS_LOOP, name)
+    for name, shape in rig.chosen(SHAPES).items():
+        race(rig, name, shape(1_500_000 if shape is SharedTopic else 3_000_000), HAND_LOOP, name)

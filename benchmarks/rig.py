@@ -48,10 +48,14 @@ def status_mib(pid, field):
 
 
 class Rig:
-    def __init__(self, servers: str, folder: Path, rounds: int, scale: float) -> None:
+    def __init__(self, servers: str, folder: Path, rounds: int, scale: float, rows: str = "") -> None:
+        self._rows = rows
         self.servers, self.folder, self.rounds, self.scale = servers, folder, rounds, scale
         self._names = (f"bench-{time.time_ns():x}-{n}" for n in itertools.count())
         self.store = KafkaStore(KafkaConfig(bootstrap_servers=servers))
+
+    def chosen(self, rows: dict) -> dict:
+        return {name: each for name, each in rows.items() if re.search(self._rows, name)}
 
     def sized(self, workload: Workload) -> Workload:
         return replace(workload, impressions=int(workload.impressions * self.scale))

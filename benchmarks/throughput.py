@@ -60,7 +60,8 @@ def time_peer(rig: Rig, topics, workload: Workload, script: Path, *arguments: st
     # A loop that reads partitions out of step may forget an impression before its click comes.
     if report["impressions"] != workload.counts[0] or not 0 < report["clicks"] <= workload.counts[1]:
         raise RuntimeError(f"{script.name} counted wrongly: {report}")
-    return Result(report["events_per_second"], report["peak_mib"])
+    events_per_record = sum(workload.counts) / workload.events  # a peer counts records
+    return Result(events_per_record * report["events_per_second"], report["peak_mib"])
 
 
 def compare(name: str, pairs: list[tuple[Result, Result]], labels=("peer", "worker")) -> None:
@@ -85,26 +86,28 @@ def race(rig: Rig, name: str, workload: Workload, *peer: str | Path, policy="ada
 
 def batches(rig: Rig, hand_loop: Path = HAND_LOOP) -> None:
     """The worker against a hand loop, for three sizes of batch."""
-    for name, workload in BATCHES.items():
+    for name, workload in rig.chosen(BATCHES).items():
         race(rig, name, workload, hand_loop)
 
 
 def shapes(rig: Rig) -> None:
     """The worker against a hand loop that does the same job, for other kinds of traffic."""
-    for name, (workload, job) in SHAPES.items():
+    for name, (workload, job) in rig.chosen(SHAPES).items():
         race(rig, name, workload, HAND_LOOP, job)
 
 
 def formats(rig: Rig) -> None:
     """Avro and Protobuf, against the worker on JSON and a hand loop on confluent-kafka's deserializers."""
-    workloads = {name: rig.sized(Workload(3_000_000, format=name)) for name in ("json", "avro", "protobuf")}
+    if not (binary := rig.chosen(dict.fromkeys(("avro", "protobuf")))):
+        return
+    workloads = {name: rig.sized(Workload(3_000_000, format=name)) for name in ("json", *binary)}
     with registry() as url, ExitStack() as stack:
         topics = {name: stack.enter_context(rig.loaded(each)) for name, each in workloads.items()}
         ours, tables = {name: [] for name in workloads}, f'[registry]\nurl = "{url}"\n'
         for _ in range(rig.rounds):
             for name, workload in workloads.items():
                 ours[name].append(time_worker(rig, topics[name], workload, tables=tables * (name != "json")))
-        for name in ("avro", "protobuf"):
+        for name in binary:
             compare(
                 f"{name} against JSON", list(zip(ours["json"], ours[name], strict=True)), ("json", "worker")
             )

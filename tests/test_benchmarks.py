@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.paths import PATHS_LOOP, SHAPES
+from benchmarks.paths import SHAPES
 from benchmarks.rig import Rig
 from benchmarks.schemas import registry
 from benchmarks.throughput import DESERIALIZING_LOOP, HAND_LOOP, time_peer, time_worker
@@ -38,7 +38,7 @@ def test_the_worker_and_confluents_deserializers_count_a_binary_workload_exactly
 def test_the_worker_and_the_hand_loop_count_each_shape_of_path_exactly(rig, name):
     workload = SHAPES[name](3000)
     with rig.loaded(workload) as topics:
-        assert time_peer(rig, topics, workload, PATHS_LOOP, name).events_per_second > 0
+        assert time_peer(rig, topics, workload, HAND_LOOP, name).events_per_second > 0
         assert time_worker(rig, topics, workload).events_per_second > 0
 
 

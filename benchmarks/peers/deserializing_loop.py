@@ -12,12 +12,13 @@ from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
+from structs import IsoClicked, IsoShown
 
 
 def main(servers: str, impressions_topic: str, clicks_topic: str, events: str, format: str, url: str) -> None:
     if format == "avro":  # whose times come as datetimes
         client, job = SchemaRegistryClient({"url": url}), "iso"
-        structs = {impressions_topic: hand_loop.IsoShown, clicks_topic: hand_loop.IsoClicked}
+        structs = {impressions_topic: IsoShown, clicks_topic: IsoClicked}
         decoders = [
             partial(
                 AvroDeserializer(client, from_dict=lambda event, _, struct=struct: struct(**event)),

@@ -1,6 +1,8 @@
 """The peer: librdkafka, msgspec and a dict. It survives no restart, has no posterior and publishes nothing.
 
-python hand_loop.py SERVERS IMPRESSIONS_TOPIC CLICKS_TOPIC EVENTS [plain|iso|nested|experiments]
+python hand_loop.py SERVERS IMPRESSIONS_TOPIC CLICKS_TOPIC RECORDS [JOB]
+
+The jobs are in structs.py. Each is written out inside the loop, since a call for each record would slow it.
 """
 
 import gc
@@ -13,59 +15,17 @@ import msgspec
 from confluent_kafka import Consumer, Producer
 from consumer import from_the_start
 from outcome import print_outcome
+from structs import STRUCTS
 
 WINDOW_MS = 600_000
-
-
-class Shown(msgspec.Struct, gc=False):
-    experiment: str  # in the order of the events, which is the fastest to parse
-    impression_id: str
-    arm: str
-    timestamp: int
-    propensity: float
-    policy_version: int
-
-
-class Clicked(msgspec.Struct, gc=False):
-    impression_id: str
-    timestamp: int
-
-
-class IsoShown(Shown):
-    timestamp: datetime
-
-
-class IsoClicked(Clicked):
-    timestamp: datetime
-
-
-class Request(msgspec.Struct, gc=False):
-    id: str
-    time: int
-
-
-class Test(msgspec.Struct, gc=False):
-    name: str
-    variant: str
-    chance: float
-    version: int
-
-
-class NestedShown(msgspec.Struct, gc=False):
-    request: Request
-    test: Test
-
-
-class NestedClicked(msgspec.Struct, gc=False):
-    request: Request
 
 
 def join(
     consumer: Consumer, reject, impressions_topic: str, events: int, job: str, decoders
 ) -> tuple[int, int]:
-    types = {"iso": (IsoShown, IsoClicked), "nested": (NestedShown, NestedClicked)}.get(job, (Shown, Clicked))
-    as_shown, as_clicked = decoders or (msgspec.json.Decoder(each).decode for each in types)
-    is_nested, has_experiments = job == "nested", job == "experiments"
+    as_shown, as_clicked = decoders or (msgspec.json.Decoder(each).decode for each in STRUCTS[job])
+    is_flat, has_params, is_shared = job in ("plain", "iso"), job == "key-value list", job == "shared topic"
+    is_nested, has_items = job == "nested", job == "rankings"
     newest, window = (
         (datetime.now(UTC), timedelta(milliseconds=WINDOW_MS)) if job == "iso" else (0, WINDOW_MS)
     )
@@ -77,7 +37,12 @@ def join(
         for record in batch:
             if record.topic() != impressions_topic:
                 clicked = as_clicked(record.value())
-                key = clicked.request.id if is_nested else clicked.impression_id
+                if is_nested:
+                    key = clicked.request.id
+                elif has_items:
+                    key = (clicked.request, clicked.slot)
+                else:
+                    key = clicked.impression_id.encode() if has_params else clicked.impression_id
                 if (arm := arm_of.get(key)) is None:
                     unmatched.add(key)
                 else:
@@ -88,11 +53,37 @@ def join(
             except msgspec.DecodeError as error:
                 reject(record, error)
                 continue
-            if is_nested:
+            if is_flat:
+                key, arm, newest = shown.impression_id, shown.arm, shown.timestamp
+            elif has_params:
+                for each in shown.params:
+                    if each.key == "experiment":
+                        experiment = each.value
+                    elif each.key == "variant":
+                        arm = each.value
+                if not experiment:
+                    continue
+                key, newest = record.key(), shown.client_time or shown.timestamp
+            elif is_nested:
                 key, arm, newest = shown.request.id, shown.test.variant, shown.request.time
+            elif is_shared:
+                is_view = shown.event == "view" and not (shown.context and shown.context.bot)
+                if not (is_view and ("ce_type", b"track") in record.headers()):
+                    continue
+                key, arm, newest = shown.impression_id, shown.arm, shown.timestamp
+            elif has_items:  # the join again, since an inner loop would slow every other job
+                request, newest = shown.request, shown.timestamp
+                for each in shown.items:
+                    if (key := (request, each.slot)) not in arm_of:
+                        arm_of[key] = arm = each.id
+                        by_age.append((newest, key))
+                        impressions[arm] += 1
+                        if key in unmatched:
+                            unmatched.discard(key)
+                            clicks[arm] += 1
+                continue
             else:
-                key, newest = shown.impression_id, shown.timestamp
-                arm = (shown.experiment, shown.arm) if has_experiments else shown.arm
+                key, arm, newest = shown.impression_id, (shown.experiment, shown.arm), shown.timestamp
             if key not in arm_of:
                 arm_of[key] = arm
                 by_age.append((newest, key))
