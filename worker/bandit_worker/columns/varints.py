@@ -1,6 +1,10 @@
 """Integers of seven bits to a byte, as in Kafka's records, Avro and Protobuf."""
 
+from numba.extending import register_jitable
+
 from bandit_worker.columns.kernel import Bytes, inlined
+
+_MOST_BYTES = 10
 
 
 @inlined
@@ -27,9 +31,30 @@ def read_zigzag(data: Bytes, at: int, end: int) -> tuple[int, int]:
     return unzigzag(value), at
 
 
-def encode_zigzag(value: int) -> bytes:
-    rest, encoded = value << 1 ^ value >> 63, bytearray()
+@register_jitable  # type: ignore[untyped-decorator]
+def _zigzag(value: int) -> int:
+    return (value << 1) ^ (value >> 63)
+
+
+@inlined
+def zigzag_size(value: int) -> int:
+    rest, size = _zigzag(value), 1
     while rest > 0x7F:
-        encoded.append(rest & 0x7F | 0x80)
-        rest >>= 7
-    return bytes([*encoded, rest])
+        rest, size = rest >> 7, size + 1
+    return size
+
+
+@register_jitable(forceinline=True, _nrt=False)  # type: ignore[untyped-decorator]
+def write_zigzag(data: Bytes | bytearray, at: int, value: int) -> int:
+    """Returns the next position."""
+    rest = _zigzag(value)
+    while rest > 0x7F:
+        data[at] = rest & 0x7F | 0x80
+        rest, at = rest >> 7, at + 1
+    data[at] = rest
+    return at + 1
+
+
+def encode_zigzag(value: int) -> bytes:
+    size = write_zigzag(encoded := bytearray(_MOST_BYTES), 0, value)
+    return bytes(encoded[:size])

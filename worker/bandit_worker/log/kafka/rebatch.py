@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bytes, Table, inlined, kernel
+from bandit_worker.columns.kernel import Bytes, Table, kernel
 from bandit_worker.columns.memory import copy_bytes
 from bandit_worker.columns.slices import runs
+from bandit_worker.columns.varints import write_zigzag, zigzag_size
 from bandit_worker.log.kafka.private.producing import fill_batch
 from bandit_worker.log.kafka.writer import BATCH_BYTES, empty_batch
 
@@ -27,24 +28,6 @@ def rebatch(data: Bytes, records: Table) -> Iterator[Any]:
         yield batch
 
 
-@inlined
-def _varint_size(value: int) -> int:
-    rest, size = (value << 1) ^ (value >> 63), 1
-    while rest > 0x7F:
-        rest, size = rest >> 7, size + 1
-    return size
-
-
-@inlined
-def _write_varint(body: Bytes, at: int, value: int) -> int:
-    rest = (value << 1) ^ (value >> 63)
-    while rest > 0x7F:
-        body[at] = rest & 0x7F | 0x80
-        rest, at = rest >> 7, at + 1
-    body[at] = rest
-    return at + 1
-
-
 @kernel
 def _frame(data: Bytes, records: Table, body: Bytes) -> int:
     """Message format 2, with no attributes. Returns the size."""
@@ -54,13 +37,13 @@ def _frame(data: Bytes, records: Table, body: Bytes) -> int:
         time_delta, stated_key_size = record["time_ms"] - records[0]["time_ms"], key_size or -1
         size = 1 + key_size + value_size + max(record["headers_size"], 1)
         for number in (time_delta, index, stated_key_size, value_size):
-            size += _varint_size(number)
+            size += zigzag_size(number)
         for number in (size, 0, time_delta, index, stated_key_size):
-            at = _write_varint(body, at, number)
+            at = write_zigzag(body, at, number)
         copy_bytes(body, at, data, record["key_at"], key_size)
-        at = _write_varint(body, at + key_size, value_size)
+        at = write_zigzag(body, at + key_size, value_size)
         copy_bytes(body, at, data, record["value_at"], value_size)
         at += value_size
         copy_bytes(body, at, data, record["headers_at"], record["headers_size"])
-        at = at + record["headers_size"] if record["headers_size"] else _write_varint(body, at, 0)
+        at = at + record["headers_size"] if record["headers_size"] else write_zigzag(body, at, 0)
     return at
