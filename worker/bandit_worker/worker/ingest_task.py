@@ -1,13 +1,13 @@
 """Runs the ingest stage for the input partitions that this worker owns."""
 
 import logging
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from bandit_worker.config import Config
 from bandit_worker.config.registry import RegistryConfig
-from bandit_worker.core.errors import LogError, StateError
+from bandit_worker.core.errors import LogError
 from bandit_worker.core.schemas import no_registry
 from bandit_worker.core.units import MINUTE, NEVER, micros
 from bandit_worker.log.ports import Clock, Commit, Fetch, Log, Partition
@@ -18,11 +18,13 @@ from bandit_worker.pipeline.formats.fragments import as_records
 from bandit_worker.pipeline.formats.inputs import InputTopic, all_inputs, input_id_of, topic_ids
 from bandit_worker.pipeline.formats.shuffle import SHUFFLE
 from bandit_worker.pipeline.ingest.decoder import Decoder
-from bandit_worker.pipeline.ingest.outbox import Cursor, Outbox
+from bandit_worker.pipeline.ingest.outbox import Outbox
 from bandit_worker.pipeline.ingest.records import Records, Rows
 from bandit_worker.pipeline.ingest.round import most_bytes_for_row
 from bandit_worker.pipeline.ingest.watermark import PartitionWatermark
-from bandit_worker.worker.lookups import Lookup, LookupPendingError, Lookups
+from bandit_worker.worker.fetch_queue import FetchQueue
+from bandit_worker.worker.lookups import LookupPendingError, Lookups
+from bandit_worker.worker.resuming import resume_inputs
 from bandit_worker.worker.stalls import Stalls
 
 logger = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ ROUND_BYTES = 20_000_000
 _LETTERS_PER_TURN, _LETTER_BYTES_PER_TURN = 10_000, 8 << 20
 # An idle partition trails the highest by max_outage, so pausing at just that distance would deadlock.
 _PAUSE_MARGIN = 5 * MINUTE
-_WARNING_INTERVAL_S, _RETRY_S = 60, 10
+_WARNING_INTERVAL_S = 60
 
 
 class _Progress(NamedTuple):
@@ -53,14 +55,13 @@ class IngestTask:
         cache_of: Callable[[RegistryConfig], SchemaCache],
     ) -> None:
         """`cache_of` outlives this task, so that a rebalance needs nothing of the registry."""
-        self._cache_of, self._lookups = cache_of, dict[Partition, Lookup]()
+        self._cache_of = cache_of
         self._log, self._clock, self._context_width = log, clock, 0
         self._topic_ids = topic_ids(config)
         self._inputs = {partition: self._input_id(partition) for partition in owned}
-        self._outbox = Outbox(self._load_cursors(), config, shards)
-        self._undecoded: deque[Fetch] = deque()
-        self._held: dict[Partition, Records] = {}
-        """Taken from the partition's first fetch, and waiting for their schemas."""
+        self._outbox = Outbox(resume_inputs(log, self._inputs), config, shards)
+        self._stalls = Stalls()
+        self._queue = FetchQueue(clock, self._stalls)
         self._in_flight: dict[Partition, Commit] = {}
         self._acknowledged: dict[Partition, Commit] = {}
         self._peers: dict[int, _Progress] = {}
@@ -71,24 +72,23 @@ class IngestTask:
         self._was_complete = True
         self._goals: dict[Partition, tuple[int, int]] = {}
         """An offset, and the watermark that the partition may be given once it has been read that far."""
-        self._stalls, self._retry_s = Stalls(), dict[Partition, float]()
         self.configure(config)
 
     def configure(self, config: Config) -> None:
         find = Lookups(self._cache_of(config.registry), self._clock).find if config.registry else no_registry
         self._config, self._decoder = config, Decoder(config, is_live=True, find_schemas=find)
-        self._lookups.clear()
+        self._queue.forget_lookups()
         self._outbox.configure(config)
         self._context_width = max(self._context_width, self._decoder.context_width)
 
     @property
     def has_more(self) -> bool:
         """Whether fetched records can be decoded now."""
-        return self._next_fetch() is not None
+        return self._queue.first_ready() is not None
 
     @property
     def awaits_schemas(self) -> bool:
-        return bool(self._held)
+        return bool(self._queue.held)
 
     @property
     def needs_metadata(self) -> bool:
@@ -112,39 +112,23 @@ class IngestTask:
 
     def decode(self, fetches: list[Fetch]) -> None:
         """Decode a round's worth, and send the dead letters. The rest waits for the next turn."""
-        self._undecoded.extend(each._replace(chunks=self._within_a_message(each.chunks)) for each in fetches)
+        self._queue.extend(each._replace(chunks=self._within_a_message(each.chunks)) for each in fetches)
         outbox, letters, letter_bytes = self._outbox, list[bytes](), 0
-        while (place := self._next_fetch()) is not None and self._fullness() < 1:
+        while (fetch := self._queue.first_ready()) and self._fullness() < 1:
             if len(letters) >= _LETTERS_PER_TURN or letter_bytes >= _LETTER_BYTES_PER_TURN:
                 break
-            fetch = self._undecoded[place]
             input_id = self._inputs[fetch.partition]
             try:
-                records = self._held.pop(fetch.partition, None) or next(fetch.chunks, None)
+                records = self._queue.take(fetch)
             except LogError as error:
-                self._set_aside(fetch.partition, str(error))
+                self._queue.set_aside(fetch.partition, str(error))
+                self._log.member.seek(fetch.partition, outbox.cursors[input_id].offset)
                 continue
             if records:
-                now = self._clock.wall()
-                if lookup := self._lookups.pop(fetch.partition, None):
-                    self._stalls.note_registry_failure(fetch.partition, lookup.failure)
-                try:
-                    rows, rejected = self._decoder.decode_topic(input_id, records, now)
-                except LookupPendingError as pending:
-                    self._await_schemas(fetch.partition, records, pending.lookup)
-                    continue
-                self._stalls.end_registry_wait(fetch.partition)
-                outbox.add(input_id, rows, int(records.offsets[-1]) + 1, now)
-                if rows.early and self._may_warn():
-                    early = rows.early[0].experiment
-                    logger.warning("The config lacks the experiment %r. Its impressions wait for it.", early)
-                if rejected:
-                    self._warn_of(rejected[0])
-                    letters += (each.model_dump_json().encode() for each in rejected)
-                    letter_bytes += sum(map(len, letters[-len(rejected) :]))
+                for each in self._decode_chunk(fetch.partition, records):
+                    letters.append(each.model_dump_json().encode())
+                    letter_bytes += len(letters[-1])
                 continue
-            del self._undecoded[place]
-            self._stalls.damaged.pop(fetch.partition, None)
             if outbox.cursors[input_id].offset < fetch.end:  # transaction markers take offsets too
                 outbox.add(input_id, Rows(), fetch.end)
             if not fetch.lag:
@@ -183,9 +167,7 @@ class IngestTask:
         return {at for at, input_id in self._inputs.items() if cursors[input_id].watermark.time > limit}
 
     def unwanted(self) -> set[Partition]:
-        """Those whose last fetch is not used up, or was damaged a moment ago."""
-        resting = (at for at in self._stalls.damaged if self._clock.seconds() < self._retry_s[at])
-        return {*(fetch.partition for fetch in self._undecoded), *resting}
+        return self._queue.unwanted()
 
     def troubles(self) -> list[Trouble]:
         return list(self._stalls.troubles(self._clock.seconds()))
@@ -218,18 +200,23 @@ class IngestTask:
             partition: Commit(each.offset, each.watermark.to_metadata()) for partition, each in cursors
         }
 
-    def _next_fetch(self) -> int | None:
-        """The place of the first whose partition is not waiting for the registry."""
-        waiting = {at for at, lookup in self._lookups.items() if not lookup.is_over}
-        return next(
-            (place for place, each in enumerate(self._undecoded) if each.partition not in waiting), None
-        )
-
-    def _await_schemas(self, partition: Partition, records: Records, lookup: Lookup) -> None:
-        self._held[partition], self._lookups[partition] = records, lookup
-        self._stalls.begin_registry_wait(partition, self._clock.seconds())
-        if (cursor := self._outbox.cursors[self._inputs[partition]]).is_complete:
-            self._outbox.add(self._inputs[partition], Rows(), cursor.offset)  # or its clicks pass for misses
+    def _decode_chunk(self, partition: Partition, records: Records) -> list[DeadLetter]:
+        input_id, now = self._inputs[partition], self._clock.wall()
+        try:
+            rows, rejected = self._decoder.decode_topic(input_id, records, now)
+        except LookupPendingError as pending:
+            self._queue.hold(partition, records, pending.lookup)
+            if (cursor := self._outbox.cursors[input_id]).is_complete:
+                self._outbox.add(input_id, Rows(), cursor.offset)  # or its clicks pass for misses
+            return []
+        self._stalls.end_registry_wait(partition)
+        self._outbox.add(input_id, rows, int(records.offsets[-1]) + 1, now)
+        if rows.early and self._may_warn():
+            early = rows.early[0].experiment
+            logger.warning("The config lacks the experiment %r. Its impressions wait for it.", early)
+        if rejected:
+            self._warn_of(rejected[0])
+        return rejected
 
     def _slowest(self) -> _Progress:
         known = self._peers | {
@@ -251,7 +238,7 @@ class IngestTask:
             if offset >= end:
                 outbox.note_end(input_id, least_watermark)
                 continue
-            if partition in self._held:
+            if partition in self._queue.held:
                 continue
             # A busy partition is never found at its end, and may have no valid row to tell the time by.
             # So it earns a watermark by reading as far as the end was when that watermark applied.
@@ -264,16 +251,10 @@ class IngestTask:
                 and self._stalls.seconds(partition, now_s) > self._config.max_outage.total_seconds()
             ):
                 outbox.keep_up(input_id, least_watermark)
-            if not (self._held and partition in paused):  # then the registry is the trouble to name
+            if not (self._queue.held and partition in paused):  # then the registry is the trouble to name
                 # With its offset, since one that has only skipped records gets on without a watermark.
                 unread[partition] = (offset, slowest if partition in paused else None)
         self._stalls.note(unread, now_s)
-
-    def _set_aside(self, partition: Partition, reason: str) -> None:
-        """Its damaged batch is fetched again now and then, while the other partitions go on."""
-        self._undecoded = deque(each for each in self._undecoded if each.partition != partition)
-        self._log.member.seek(partition, self._outbox.cursors[self._inputs[partition]].offset)
-        self._stalls.damaged[partition], self._retry_s[partition] = reason, self._clock.seconds() + _RETRY_S
 
     def _fullness(self) -> float:
         waiting = self._outbox.round
@@ -289,29 +270,6 @@ class IngestTask:
 
     def _input_id(self, partition: Partition) -> int:
         return input_id_of(self._topic_ids[partition.topic], partition.partition)
-
-    def _load_cursors(self) -> dict[int, Cursor]:
-        store, cursors = self._log.store, {}
-        commits, starts, ends = store.commits(), store.starts(self._inputs), store.ends(self._inputs)
-        for partition, input_id in self._inputs.items():
-            offset, metadata = commits.get(partition, Commit(starts[partition], ""))
-            where = f"{partition.topic} (partition {partition.partition})"
-            if offset > ends[partition]:
-                raise StateError(
-                    f"{where} was read up to offset {offset} but now ends at {ends[partition]}, so the "
-                    "broker has lost records. Rebuild the counts under a new kafka.group."
-                )
-            if offset < starts[partition]:
-                logger.error(
-                    "Offsets %d to %d of %s were deleted before they were read, so the counts are "
-                    "incomplete. Keep the input for longer than the worker can be down.",
-                    *(offset, starts[partition] - 1, where),
-                )
-            cursors[input_id] = Cursor(
-                max(offset, starts[partition]), PartitionWatermark.from_metadata(metadata)
-            )
-            self._log.member.seek(partition, cursors[input_id].offset)
-        return cursors
 
     def _may_warn(self) -> bool:
         if is_due := self._clock.seconds() >= self._warned_s + _WARNING_INTERVAL_S:
