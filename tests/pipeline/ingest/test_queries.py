@@ -100,6 +100,17 @@ def test_the_usual_paths_stay_on_the_fast_path(expression, expected):
     assert both_ways([expression], [EVENT], headers=headers) == ([outline(expected)], [outline(expected)])
 
 
+def test_lists_keep_their_elements_across_the_blocks_in_which_a_chunk_is_parsed():
+    events = [
+        {"items": [{"id": f"{n}-{at}", "tags": [n] * at} for at in range(n % 7)]}
+        if n != 3000
+        else {"items": 1}
+        for n in range(5000)
+    ]
+    fast, slow = both_ways(["items[-1].id", "items[-1].tags[0]", "items[?tags].id | [0]"], events)
+    assert fast == slow
+
+
 def test_a_key_that_is_json_or_not_ascii_is_read_by_the_library():
     fast, slow = both_ways(["_key.id", "_key"], [{}], key='{"id":"é"}'.encode())
     assert (fast, slow) == ([UNKNOWN] * 2, [outline("é"), outline('{"id":"é"}')])

@@ -13,6 +13,8 @@ _PADDING = 8  # values are moved as whole words
 
 def pack(matrix: Ints) -> memoryview:
     """Each column's base (8 bytes) and width (8 bytes), then the rows."""
+    if not len(matrix):  # as most of a message's tables are
+        return memoryview(bytes(16 * matrix.shape[1] + _PADDING))
     frame = np.zeros((2, matrix.shape[1]), np.int64)
     row_bytes = _measure(matrix, frame)
     packed = np.empty(frame.nbytes + len(matrix) * row_bytes + _PADDING, np.uint8)
@@ -26,7 +28,8 @@ def unpack(data: bytes, rows: int, columns: int) -> Ints:
     if min(widths) < 0 or max(widths) > 8 or rows * sum(widths) + _PADDING != len(packed):
         raise ValueError("a table's size does not match its header")
     matrix = np.empty((rows, columns), np.int64)
-    _unpack(packed, frame, matrix)
+    if rows:
+        _unpack(packed, frame, matrix)
     return matrix
 
 

@@ -97,7 +97,8 @@ class SnapshotStore:
         self._read(keeps_data=True)
         chain = self._chain()
         position = chain[-1].header.position if chain else _Position(0, 0)
-        if start > position.needs_from or self._log.store.ends([self._input])[self._input] < position.reached:
+        is_cut = position.reached and self._log.store.ends([self._input])[self._input] < position.reached
+        if start > position.needs_from or is_cut:
             raise StateError(
                 f"Records that the worker needs are gone from {self._input.topic} (partition "
                 f"{self._input.partition}) or {self._home.topic}, so its counts cannot be exact. Nothing "

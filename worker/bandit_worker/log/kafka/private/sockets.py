@@ -2,8 +2,8 @@
 
 import socket
 import ssl
-import time
-from contextlib import suppress
+import struct
+import sys
 from typing import Any
 
 import kafka.codec
@@ -17,31 +17,29 @@ from kafka.protocol.frame import KafkaBytes
 
 _READ_BYTES = 256 << 10
 _LARGE_FRAME_BYTES = 1 << 16
-_LONGEST_FILL_S = 0.05
+_LONGEST_FILL = struct.pack("ll", 0, 10_000)  # seconds and microseconds, as Linux and macOS take them
 _connect = KafkaNetSocket.sock_connect
 
 
 def _fill_frame(connection: socket.socket, parser: Any) -> None:
     """Read a large response straight into its place, and not a piece for each turn of the event loop."""
     frame = parser._rbuffer
-    if not isinstance(frame, _LargeFrame):
-        return
-    deadline = time.monotonic() + _LONGEST_FILL_S
-    connection.settimeout(_LONGEST_FILL_S / 10)
     # The parser is left the last byte, on which it decodes the response.
-    body = frame.view[:-1]
-    with suppress(TimeoutError):
-        while frame.tell() < len(body) and time.monotonic() < deadline:
-            if not (size := connection.recv_into(body[frame.tell() :])):
-                break
-            frame.seek(frame.tell() + size)
-    connection.setblocking(False)
+    if not (isinstance(frame, _LargeFrame) and (rest := frame.view[frame.tell() : -1])):
+        return
+    # In one call, since each has to win the interpreter's lock back.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _LONGEST_FILL)
+    connection.setblocking(True)
+    try:
+        frame.seek(frame.tell() + connection.recv_into(rest, 0, socket.MSG_WAITALL))
+    finally:
+        connection.setblocking(False)
 
 
 def _receive(transport: Any) -> tuple[bytes, Exception | None]:
     pieces = []
     try:
-        if not isinstance(transport, KafkaSSLTransport):
+        if not isinstance(transport, KafkaSSLTransport) and sys.platform != "win32":
             _fill_frame(transport._sock, transport._protocol.parser)
         # TLS may hold decrypted bytes back, which no selector would report.
         while piece := transport._sock.recv(_READ_BYTES):

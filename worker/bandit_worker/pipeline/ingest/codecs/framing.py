@@ -126,9 +126,9 @@ class Frames:
 
 
 def _groups(keys: Ints, rows: Ints) -> list[Ints]:
+    if (keys == keys[:1]).all():
+        return [rows] if len(rows) else []
     found, places = distinct(keys)
-    if len(found) <= 1:
-        return [rows] * len(found)
     order = places.astype(np.min_scalar_type(len(found))).argsort(kind="stable")  # a radix sort
     return np.split(rows[order], np.bincount(places).cumsum()[:-1])
 
