@@ -23,6 +23,8 @@ from bandit_worker.pipeline.join.placements import Placements
 
 SHARD_SPARE_ENTRIES = 1 << 18
 _SPARE_PLACEMENTS = 4096
+# Moving an array is slow for its fresh pages, so one that is large gets ample room at once.
+_LARGE_BYTES, _ROOM_BYTES = 1 << 19, 64 << 20
 
 
 class Memory:
@@ -34,7 +36,7 @@ class Memory:
         self.placements = Placements()
         self.contexts: Floats = np.empty((0, 0))
         """One row for each entry. It has no columns until a contextual experiment needs them."""
-        self.used = 0
+        self.used = self._most_capacity = 0
         self.watched: Table = np.empty(0, WATCHED)
 
     def add_watched(self, rules: Iterable[Rule]) -> None:
@@ -104,17 +106,21 @@ class Memory:
         self._most_placements = 2 * len(used) + _SPARE_PLACEMENTS
 
     def _resize(self, capacity: int) -> None:
+        has_shrunk = 3 * capacity < self._most_capacity
+        self._most_capacity = capacity if has_shrunk else max(capacity, self._most_capacity)
         self.entries, self.contexts = (
-            _with_room(each, self.used, capacity) for each in (self.entries, self.contexts)
+            _with_room(each, self.used, capacity, has_shrunk) for each in (self.entries, self.contexts)
         )
         self.slots = np.zeros(capacity + capacity // 3 + 1, np.uint32)
         build_index(self.entries, self.slots, self.used)
 
 
-def _with_room(rows: Table, used: int, capacity: int) -> Table:
+def _with_room(rows: Table, used: int, capacity: int, has_shrunk: bool) -> Table:
     """The start of a longer array, whose rest takes no memory until it is written to."""
     whole = rows if rows.base is None else rows.base
-    if not capacity <= len(whole) <= 3 * capacity:
-        whole = np.zeros((2 * capacity, *rows.shape[1:]), rows.dtype)
+    if has_shrunk or capacity > len(whole):
+        is_large = capacity * rows.strides[0] >= _LARGE_BYTES
+        length = max(2 * capacity, _ROOM_BYTES // rows.strides[0] if is_large else 0)
+        whole = np.zeros((length, *rows.shape[1:]), rows.dtype)
         whole[:used].view(np.uint8)[...] = rows[:used].view(np.uint8)
     return whole[:capacity]
