@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 
 from bandit_worker.log.kafka.local import LocalKafka, free_ports
-from tests.client.test_connected import request
 from tests.support.deployment import COMMAND, Deployment, eventually
+from tests.support.serving import request
 
 APPLICATION = """
 import sys

@@ -102,7 +102,8 @@ NOT_RUN = {
 @pytest.fixture(scope="module")
 def calls():
     """Each function that a test calls with a literal first argument, and that argument."""
-    trees = (ast.parse(path.read_text()) for path in ROOT.glob("tests/**/test_*.py"))
+    paths = [*ROOT.glob("tests/**/test_*.py"), ROOT / "tests/support/serving.py"]
+    trees = (ast.parse(path.read_text()) for path in paths)
     return {
         (node.func.id, node.args[0].value)
         for tree in trees

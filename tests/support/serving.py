@@ -18,6 +18,15 @@ CONTEXTUAL = {
         "attribution_window": "2s",
     }
 }
+TOKEN, ODD_NAME = "open-sesame", "<b>sale</b> 50% été?#"
+FLAGS = {
+    "banner": CONTEXTUAL["x"],
+    "dark": {"arms": [True, False], "disabled": [False]},
+    "size": {"arms": [20, 30], "disabled": [30]},
+    ODD_NAME: {"arms": ["7"]},
+    "checkout": {"arms": ["old", "new"], "attribution": "unit", "goal": "purchase", "reward": "gaussian"},
+    "open": {},
+}
 
 
 def accepted(site):
@@ -61,3 +70,35 @@ def as_bandit_toml(site):
 def serving(site, port, **environment):
     command, folder = typed("bandit-worker serve bandit.toml"), as_bandit_toml(site)
     return running(command, folder, port, "/readyz", BANDIT_SERVE__PORT=str(port), **environment)
+
+
+def ask(port, path, body=None):
+    """With the token. Returns the status and the JSON."""
+    status, text = request(port, path, body, Authorization=f"Bearer {TOKEN}")
+    return status, json.loads(text or "null")
+
+
+def series(port):
+    text = request(port, "/metrics", Authorization=f"Bearer {TOKEN}")[1]
+    lines = (line.rpartition(" ") for line in text.splitlines() if line.startswith("bandit_serve_"))
+    return {name.removeprefix("bandit_serve_"): float(value) for name, _, value in lines}
+
+
+def sent(site, topic=None):
+    """The events in a topic, which is that of impressions by default."""
+    return [json.loads(each.value) for each in site.read(topic or site.kafka.impressions_topic)]
+
+
+async def call(app, path, body=None):
+    """As `request`, of an application in this process."""
+    data, messages = json.dumps(body).encode() if isinstance(body, dict) else body, []
+    method, headers = "GET" if body is None else "POST", [(b"content-type", b"application/json")]
+
+    async def receive():
+        return {"type": "http.request", "body": data}
+
+    async def send(message):
+        messages.append(message)
+
+    await app({"type": "http", "method": method, "path": path, "headers": headers}, receive, send)
+    return messages[0]["status"], messages[1]["body"].decode()

@@ -3,10 +3,11 @@
 import json
 import zlib
 from datetime import timedelta
+from functools import cached_property
 from math import inf
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, StringConstraints, model_validator
 
 from bandit_worker.config.durations import Duration
 from bandit_worker.config.policies import PolicyName, PolicySpec, policy_spec
@@ -19,7 +20,7 @@ from bandit_worker.core.limits import (
     MAX_WATCHED_METRICS,
     MAX_WINDOW_DAYS,
 )
-from bandit_worker.messages.events import CLICK_METRIC, Name
+from bandit_worker.messages.events import CLICK_METRIC, Name, as_name
 
 Reward = Literal["bernoulli", "poisson", "gaussian"]
 REWARD_RANGES = {"bernoulli": (0, 1), "poisson": (0, inf), "gaussian": (-inf, inf)}
@@ -147,6 +148,11 @@ class ExperimentConfig(Section):
     def control_arm(self) -> str | None:
         return self.control or (self.arms[0] if self.arms else None)
 
+    @cached_property
+    def typed_arms(self) -> dict[str, int | bool]:
+        """The arms that the config writes as integers or booleans, by name. It is not stored or compared."""
+        return {}
+
     @property
     def wants_comparisons(self) -> bool:
         """Whether they are the point of the experiment, so that the control is guaranteed traffic."""
@@ -195,6 +201,14 @@ class ExperimentConfig(Section):
         """As `arms` lists them, and the others by name: never in their order of arrival."""
         places = {name: place for place, name in enumerate(self.arms or ())}
         return sorted(range(len(names)), key=lambda at: (places.get(names[at], len(places)), names[at]))
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_typed_arms(cls, table: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        settings = validate(table)
+        if isinstance(table, dict) and isinstance(written := table.get("arms"), list | tuple):
+            settings.typed_arms.update({as_name(arm): arm for arm in written if isinstance(arm, int)})
+        return settings
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:

@@ -22,7 +22,7 @@ from bandit_worker.config.registry import RegistryConfig
 from bandit_worker.config.schema_file import SchemaFile
 from bandit_worker.config.section import Section, suggestion
 from bandit_worker.core.errors import ConfigError
-from bandit_worker.core.limits import MAX_NAME_LENGTH
+from bandit_worker.core.limits import MAX_NAME_LENGTH, MAX_SERVE_PROCESSES
 from bandit_worker.messages.events import CLICK_METRIC, STREAMS
 from bandit_worker.messages.problems import describe_problems
 
@@ -44,8 +44,18 @@ class ServeConfig(Section):
     """Any address but loopback needs a token."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8080
     token: Annotated[SecretStr, Field(min_length=1)] | None = None
-    """What clients send as `Authorization: Bearer`."""
+    """What clients send as `Authorization: Bearer`, or as `X-API-Key`."""
     token_file: Path | None = None
+    processes: Annotated[int, Field(ge=1, le=MAX_SERVE_PROCESSES)] = 1
+    """Each uses one core."""
+    idle_timeout: Duration = timedelta(seconds=10)
+    """A connection is dropped this long after it opened, or after its last request began."""
+
+    @model_validator(mode="after")
+    def _check_timeout(self) -> Self:
+        if self.idle_timeout < timedelta(seconds=1):
+            raise ValueError("idle_timeout must be at least 1s")
+        return self
 
 
 class Config(Section):

@@ -1,128 +1,143 @@
 """A selector over HTTP."""
 
+from collections.abc import Awaitable, Callable
 from typing import Annotated
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from pydantic import BaseModel, ConfigDict, Field
-from pydantic_core import to_json
 from starlette.exceptions import HTTPException
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
+from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
-from bandit_worker.client.selector import Selector
-from bandit_worker.client.serve.auth import AuthMiddleware
-from bandit_worker.client.serve.endpoints import Endpoint, router_of
-from bandit_worker.client.serve.metrics import ServingMetrics
-from bandit_worker.config import Config
+from bandit_worker.client.serve.auth import UNAUTHORIZED, AuthMiddleware
+from bandit_worker.client.serve.decisions import Decisions, MayKeep
+from bandit_worker.client.serve.endpoints import NOT_JSON, TOO_LARGE, Endpoint, Problem, json_response
+from bandit_worker.client.serve.examples import examples_of
+from bandit_worker.client.serve.monitoring import ProcessReport, monitoring_endpoints
+from bandit_worker.client.serve.ofrep import ofrep_endpoints
+from bandit_worker.client.serve.openapi import description_routes, openapi_document
 from bandit_worker.core.errors import NoPolicyError, SelectionError
 from bandit_worker.core.limits import MAX_ARMS, MAX_ID_PARTS, MAX_POSITION
-from bandit_worker.messages.events import Feature, Id, Impression, Name, RewardValue
+from bandit_worker.messages.events import Feature, Id, Impression, Name, RewardValue, UnitId
 from bandit_worker.messages.policy import Policy
+
+_IdParts = Annotated[list[Id], Field(min_length=1, max_length=MAX_ID_PARTS)]
+_QUEUE_FULL = "Kafka is not taking events, and the queue is full. Try again later."
+_BODY_ERRORS = {413: TOO_LARGE, 415: NOT_JSON}
+_DECISION_ERRORS = _BODY_ERRORS | {
+    404: "The experiment is unknown, or has no arms yet.",
+    422: "A field is not valid, or too few arms may be served. Or the experiment attributes by unit, and "
+    "this is a slate, has no `unit`, or has nothing to keep it on its arm.",
+}
+_REWARD_ERRORS = _BODY_ERRORS | {
+    422: "A field is not valid, or the worker would reject this reward or could never credit it.",
+    503: _QUEUE_FULL,
+}
 
 
 class _Request(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
-class Decide(_Request):
+class _Decision(_Request):
     experiment: Name | None = None
     """Optional when the config has only one, or a default one."""
     context: dict[Name, Feature] | None = None
+    """The features."""
     eligible: Annotated[list[Name], Field(max_length=MAX_ARMS)] | None = None
-    unit: Id | None = None
-    """A user id, for a repeatable draw."""
+    """The arms that are allowed."""
+    unit: UnitId | _IdParts = None
+    """The user, device or session, or the parts of its id. It makes the draw repeatable."""
     send: bool = True
     """Whether to send the impression to Kafka. If not, send it yourself once it is really shown."""
 
 
-class DecideSlate(Decide):
+class Decide(MayKeep, _Decision):
+    pass
+
+
+class DecideSlate(_Decision):
     length: Annotated[int, Field(ge=1, le=MAX_POSITION)]
+    """The number of positions."""
 
 
 class Reward(_Request):
-    impression_id: Id | Annotated[list[Id], Field(min_length=1, max_length=MAX_ID_PARTS)]
-    """A list gives the parts of a composite id."""
+    impression_id: Id | _IdParts | None = None
+    """A list gives the parts of a composite id. A reward needs this, a `unit` or both."""
+    unit: UnitId | _IdParts = None
+    """Credits the reward in each experiment that attributes by unit."""
     reward: RewardValue | None = None
     """An experiment of amounts needs it. For the others it is 1 if absent."""
     click_id: Id | None = None
     """Makes a retry of this request count once."""
     metric: Name | None = None
-    """What happened, for an experiment whose `goal` is not "click"."""
+    """What happened: an experiment's `goal`, or a metric that it watches. It is "click" if absent."""
 
 
-def _json(content: object) -> Response:
-    return Response(to_json(content, exclude_none=True, inf_nan_mode="null"), media_type="application/json")
+def _selector_endpoints(decisions: Decisions) -> list[Endpoint]:
+    selector, untagged = decisions.selector, decisions.config.untagged_experiment
 
-
-def create_app(config: Config, selector: Selector, token: str | None) -> ASGIApp:
-    registry = CollectorRegistry()
-    metrics = ServingMetrics(registry, config, selector)
-
-    def experiment_of(request: Decide) -> str:
-        if not (experiment := request.experiment or config.untagged_experiment):
+    def experiment_of(request: _Decision) -> str:
+        if not (experiment := request.experiment or untagged):
             raise SelectionError("experiment: Field required, since the config has several and no default.")
         return experiment
 
-    def record(request: Decide, impressions: list[Impression]) -> None:
-        # The caller gets its answer even when the queue is full. The metrics show what was dropped.
-        if request.send:
-            selector.send(impressions)
-        metrics.count_decision(experiment_of(request))
-
-    def decide(request: Decide) -> Response:
+    async def decide(request: Decide) -> Response:
         """Choose an arm. The answer is the impression; keep its `impression_id` for the reward."""
-        shown = selector.select(experiment_of(request), request.context, request.eligible, request.unit)
-        record(request, [shown])
-        return _json(shown)
-
-    def slate(request: DecideSlate) -> Response:
-        """Choose different arms for positions 1 to `length`."""
-        shown = selector.select_slate(
-            experiment_of(request), request.length, request.context, request.eligible, request.unit
+        experiment, unit = experiment_of(request), request.unit
+        shown = await decisions.run(
+            lambda: selector.select(
+                experiment, request.context, request.eligible, unit, **request.keep_option
+            ),
+            unit,
         )
-        record(request, shown)
-        return _json(shown)
+        decisions.record(experiment, [shown], request.send)
+        return json_response(shown)
 
-    def reward(request: Reward) -> Response:
-        """Report a click on an impression."""
-        if not selector.reward(request.impression_id, request.reward, request.click_id, request.metric):
-            raise HTTPException(503, "Kafka is not taking events, and the queue is full. Try again later.")
+    async def slate(request: DecideSlate) -> Response:
+        """Choose different arms for positions 1 to `length`."""
+        experiment = experiment_of(request)
+        shown = selector.select_slate(
+            experiment, request.length, request.context, request.eligible, request.unit
+        )
+        decisions.record(experiment, shown, request.send)
+        return json_response(shown)
+
+    async def reward(request: Reward) -> Response:
+        """Report a click, or another metric, for an impression or a unit."""
+        if not selector.reward(
+            request.impression_id, request.reward, request.click_id, request.metric, request.unit
+        ):
+            raise HTTPException(503, _QUEUE_FULL)
         return Response(status_code=202)
 
-    def policy(experiment: str) -> Response:
+    async def policy(experiment: str) -> Response:
         """The policy in use."""
         if (current := selector.policy(experiment)) is None:
             raise NoPolicyError(f"There is no policy for {experiment!r:.300}.")
         return Response(current.model_dump_json(), media_type="application/json")
 
-    def healthz() -> Response:
-        """Whether the process answers."""
-        return PlainTextResponse("ok\n")
-
-    def readyz() -> Response:
-        """Ready once the policies topic has been read. It stays so without Kafka, on the last policy.
-
-        It is not ready while Kafka is up and an input topic is missing or forbidden.
-        """
-        if not (selector.connection and selector.connection.has_read):
-            raise HTTPException(503, "The policies topic has not been read yet.")
-        if refusals := [
-            each.text for each in selector.connection.failures.values() if each and each.is_refusal
-        ]:
-            raise HTTPException(503, " ".join(refusals))
-        return PlainTextResponse("ok\n")
-
-    def scrape() -> Response:
-        """Prometheus series."""
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
-
-    endpoints = [
-        Endpoint("/decide", decide, Decide, Impression),
-        Endpoint("/slate", slate, DecideSlate, list[Impression]),
-        Endpoint("/reward", reward, Reward, status=202),
-        Endpoint("/policies/{experiment:path}", policy, answer=Policy),
-        Endpoint("/healthz", healthz),
-        Endpoint("/readyz", readyz),
-        Endpoint("/metrics", scrape),
+    no_policy = {404: "No worker has published a policy for this experiment."}
+    return [
+        Endpoint("/decide", decide, Decide, Impression, errors=_DECISION_ERRORS),
+        Endpoint("/slate", slate, DecideSlate, list[Impression], errors=_DECISION_ERRORS),
+        Endpoint("/reward", reward, Reward, status=202, errors=_REWARD_ERRORS),
+        Endpoint("/policies/{experiment:path}", policy, answer=Policy, errors=no_policy),
     ]
-    return AuthMiddleware(router_of(endpoints), token)
+
+
+def create_app(
+    decisions: Decisions, gather: Callable[[], Awaitable[list[ProcessReport] | None]], token: str | None
+) -> ASGIApp:
+    endpoints = [*_selector_endpoints(decisions), *ofrep_endpoints(decisions), *monitoring_endpoints(gather)]
+
+    def router(is_public: bool, default: ASGIApp) -> Router:
+        # The examples name experiments, arms and features, which are not for the public.
+        document = openapi_document(
+            endpoints, bool(token), {} if is_public else examples_of(decisions.config)
+        )
+        routes = [Route(each.path, each) for each in endpoints if each.is_public or not is_public]
+        return Router([*routes, *description_routes(document)], default=default)
+
+    not_found = json_response(Problem(detail="Not Found"), 404)
+    return AuthMiddleware(router(False, not_found), router(True, UNAUTHORIZED), token)

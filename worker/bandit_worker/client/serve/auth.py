@@ -8,7 +8,10 @@ from urllib.parse import urlsplit
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_OPEN_PATHS = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json"})
+NO_TOKEN = "Send the token in the header Authorization: Bearer TOKEN, or in X-API-Key."
+NOT_LOCAL = "Without a token, only requests to localhost are served. Set BANDIT_SERVE__TOKEN."
+UNAUTHORIZED = JSONResponse({"detail": NO_TOKEN}, 401, {"WWW-Authenticate": "Bearer"})
+_FORBIDDEN = JSONResponse({"detail": NOT_LOCAL}, 403)
 
 
 def is_loopback(host: str) -> bool:
@@ -27,24 +30,22 @@ def _names_loopback(host_header: bytes) -> bool:
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token.encode() if token else None
+    def __init__(self, app: ASGIApp, public_app: ASGIApp, token: str | None) -> None:
+        """`public_app` takes the requests that lack the token."""
+        self._app, self._public_app, self._token = app, public_app, token.encode() if token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (refusal := self._refusal(scope["path"], dict(scope["headers"]))):
-            status, text = refusal
-            challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else None
-            return await JSONResponse({"detail": text}, status, challenge)(scope, receive, send)
-        return await self._app(scope, receive, send)
+        await self._app_for(dict(scope["headers"]))(scope, receive, send)
 
-    def _refusal(self, path: str, headers: dict[bytes, bytes]) -> tuple[int, str] | None:
-        if self._token:
-            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-            if path not in _OPEN_PATHS and not (
-                scheme.lower() == b"bearer" and hmac.compare_digest(token, self._token)
-            ):
-                return 401, "Send the token in the header Authorization: Bearer TOKEN."
-        elif not _names_loopback(headers.get(b"host", b"")):
+    def _app_for(self, headers: dict[bytes, bytes]) -> ASGIApp:
+        if not self._token:
             # Or a web page could reach this server through a name that it points at loopback.
-            return 403, "Without a token, only requests to localhost are served. Set BANDIT_SERVE__TOKEN."
-        return None
+            return self._app if _names_loopback(headers.get(b"host", b"")) else _FORBIDDEN
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() == b"bearer" and hmac.compare_digest(bearer, self._token):
+            return self._app
+        return (
+            self._app
+            if hmac.compare_digest(headers.get(b"x-api-key", b""), self._token)
+            else self._public_app
+        )

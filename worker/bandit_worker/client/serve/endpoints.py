@@ -1,34 +1,52 @@
 """One description of each endpoint gives its route, and its entry in the OpenAPI document."""
 
-import inspect
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
-from starlette.responses import HTMLResponse, JSONResponse, Response
-from starlette.routing import Route, Router, compile_path
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from bandit_worker.core.errors import NoPolicyError, SelectionError
 from bandit_worker.core.limits import MAX_REQUEST_BYTES
 
 _JSON_TYPE = re.compile(rb"application/([^;]*\+)?json *(;|$)", re.IGNORECASE)
-_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5/swagger-ui"
-_DOCS_PAGE = f"""<!DOCTYPE html>
-<title>bandit-worker</title>
-<link rel="stylesheet" href="{_SWAGGER}.css">
-<div id="docs"></div>
-<script src="{_SWAGGER}-bundle.js"></script>
-<script>SwaggerUIBundle({{url: "openapi.json", dom_id: "#docs"}})</script>
-"""
+TOO_LARGE = f"The body is too large: it may have {MAX_REQUEST_BYTES:,} bytes."
+NOT_JSON = "Send a JSON object, with Content-Type: application/json."
+
+RequestError = HTTPException | ValidationError | NoPolicyError | SelectionError
+
+
+def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    body = to_json(content, exclude_none=True, inf_nan_mode="null")
+    return Response(body, status, headers, "application/json")
+
+
+def describe_error(error: RequestError) -> tuple[int, str]:
+    """Its status and its cause."""
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail
+    if isinstance(error, ValidationError):
+        return 422, "; ".join(
+            f"{'.'.join(map(str, each['loc'])) or 'body':.80}: {each['msg']}" for each in error.errors()[:5]
+        )
+    return 404 if isinstance(error, NoPolicyError) else 422, str(error)
 
 
 class Problem(BaseModel):
+    """The body of an error."""
+
     detail: str
+
+    @classmethod
+    def of(cls, error: RequestError, experiment: str | None = None) -> tuple[int, Self]:
+        status, detail = describe_error(error)
+        return status, cls(detail=detail)
 
 
 @dataclass(frozen=True)
@@ -36,44 +54,41 @@ class Endpoint:
     """An ASGI application. It words its own errors, since Starlette's middleware costs several decisions."""
 
     path: str
-    handle: Callable[..., Response]
-    """Takes the body, or else the path's parameters. Its docstring is the description."""
+    handle: Callable[..., Awaitable[Response]]
+    """Takes the body, if any, and the path's parameters. Its docstring is the description."""
     body: type[BaseModel] | None = None
     answer: Any = None
     """The type of the JSON that it returns, if it does."""
     status: int = 200
+    errors: Mapping[int, str] = field(default_factory=dict)
+    """When it answers with each status, besides those of the token and the host."""
+    problem: Any = Problem
+    """The model of its errors, with a class method like `Problem.of`."""
+    is_public: bool = False
+    """Whether it needs no token."""
 
     @property
     def methods(self) -> tuple[str, ...]:
         return ("POST",) if self.body else ("GET", "HEAD")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        parameters = scope["path_params"]
         try:
             if scope["method"] not in self.methods:
-                raise HTTPException(405, headers={"Allow": ", ".join(self.methods)})
-            if self.body:
-                response = self.handle(await _read_body(scope, receive, self.body))
+                allowed = {"Allow": ", ".join(self.methods)}
+                response = json_response(Problem(detail="Method Not Allowed"), 405, allowed)
+            elif self.body:
+                request = self.body.model_validate_json(await _read_json(scope, receive))
+                response = await self.handle(request, **parameters)
             else:
-                response = self.handle(**scope["path_params"])
-        except HTTPException as error:
-            response = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
-        except (NoPolicyError, SelectionError) as error:
-            response = JSONResponse({"detail": str(error)}, 404 if isinstance(error, NoPolicyError) else 422)
+                response = await self.handle(**parameters)
+        except (HTTPException, ValidationError, NoPolicyError, SelectionError) as error:
+            status, problem = self.problem.of(error, **parameters)
+            response = json_response(problem, status)
         await response(scope, receive, send)
 
 
-def router_of(endpoints: Sequence[Endpoint]) -> Router:
-    """It also serves their description, at /openapi.json and /docs."""
-    document = _openapi_document(endpoints)
-    described = (
-        Endpoint("/openapi.json", lambda: JSONResponse(document)),
-        Endpoint("/docs", lambda: HTMLResponse(_DOCS_PAGE)),
-    )
-    routes = [Route(each.path, each) for each in (*endpoints, *described)]
-    return Router(routes, default=JSONResponse({"detail": "Not Found"}, 404))
-
-
-async def _read_body(scope: Scope, receive: Receive, model: type[BaseModel]) -> BaseModel:
+async def _read_json(scope: Scope, receive: Receive) -> bytearray:
     body, has_more = bytearray(), True
     while has_more:
         if (message := await receive())["type"] == "http.disconnect":
@@ -81,48 +96,7 @@ async def _read_body(scope: Scope, receive: Receive, model: type[BaseModel]) -> 
         body += message.get("body", b"")
         has_more = message.get("more_body", False)
         if len(body) > MAX_REQUEST_BYTES:
-            raise HTTPException(413, f"The body is too large: it may have {MAX_REQUEST_BYTES:,} bytes.")
+            raise HTTPException(413, TOO_LARGE)
     if not _JSON_TYPE.match(dict(scope["headers"]).get(b"content-type", b"")):
-        raise HTTPException(415, "Send a JSON object, with Content-Type: application/json.")
-    try:
-        return model.model_validate_json(body.removeprefix(BOM_UTF8))
-    except ValidationError as error:
-        problems = (
-            f"{'.'.join(map(str, each['loc'])) or 'body':.80}: {each['msg']}" for each in error.errors()[:5]
-        )
-        raise HTTPException(422, "; ".join(problems)) from None
-
-
-def _openapi_document(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
-    kinds = [Problem, *(kind for each in endpoints for kind in (each.body, each.answer) if kind)]
-    schemas, shared = TypeAdapter.json_schemas(
-        [(kind, "validation", TypeAdapter(kind)) for kind in kinds],
-        ref_template="#/components/schemas/{model}",
-    )
-
-    def content(kind: Any) -> dict[str, Any]:
-        return {"content": {"application/json": {"schema": schemas[kind, "validation"]}}} if kind else {}
-
-    paths = {}
-    for each in endpoints:
-        _, path, parameters = compile_path(each.path)
-        operation = {
-            "operationId": each.handle.__name__,
-            "description": inspect.getdoc(each.handle),
-            "parameters": [
-                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-                for name in parameters
-            ],
-            **({"requestBody": {"required": True, **content(each.body)}} if each.body else {}),
-            "responses": {
-                str(each.status): {"description": "Success", **content(each.answer)},
-                "default": {"description": "An error", **content(Problem)},
-            },
-        }
-        paths[path] = {each.methods[0].lower(): operation}
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "bandit-worker", "version": "1"},
-        "paths": paths,
-        "components": {"schemas": shared["$defs"]},
-    }
+        raise HTTPException(415, NOT_JSON)
+    return body.removeprefix(BOM_UTF8)

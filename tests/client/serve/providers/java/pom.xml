@@ -1,0 +1,18 @@
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>local</groupId>
+  <artifactId>ask</artifactId>
+  <version>1</version>
+  <dependencies>
+    <dependency>
+      <groupId>dev.openfeature.contrib.providers</groupId>
+      <artifactId>ofrep</artifactId>
+      <version>0.0.2</version>
+    </dependency>
+    <dependency>
+      <groupId>dev.openfeature</groupId>
+      <artifactId>sdk</artifactId>
+      <version>1.22.0</version>
+    </dependency>
+  </dependencies>
+</project>
