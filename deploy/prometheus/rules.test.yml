@@ -338,3 +338,25 @@ tests:
       - {series: 'bandit_trouble{job="b", instance="1", kind="model-failed", subject="x"}', values: _x10 1 1 stale}
       - {series: 'bandit_trouble{job="b", instance="1", kind="stalled", subject="i"}', values: _x10 1 1 stale}
     promql_expr_test: *silent
+
+  - name: one serve cannot deliver for a moment, and later for long
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_serve_delivery_failing{job="s", instance="1", topic="c"}', values: 0 1 1 0x6 1x5 0x5}
+      - {series: 'bandit_serve_delivery_failing{job="s", instance="2", topic="c"}', values: 0x25}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 2m, exp_samples: []}
+      - {expr: *firing, eval_time: 12m, exp_samples: [{labels: '{alertname="BanditServeDeliveryFailing", job="s", topic="c"}', value: 1}]}
+      - {expr: *firing, eval_time: 17m, exp_samples: []}
+
+  - name: the assignment store fails now and then, and later for ten minutes
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_serve_assignments_total{job="s", instance="1", outcome="kept"}', values: 0+1000x20 20000x9 20000+1000x20}
+      - {series: 'bandit_serve_assignments_total{job="s", instance="1", outcome="failed"}', values: 0+2x20 1040+1000x9 10040x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m, exp_samples: []}
+      - {expr: *firing, eval_time: 27m, exp_samples: [{labels: '{alertname="BanditServeAssignmentsFailing", job="s"}', value: 1}]}
+      - {expr: *firing, eval_time: 37m, exp_samples: []}

@@ -205,3 +205,22 @@ groups:
         annotations:
           summary: Records of {{ $labels.subject }} wait for a schema that the registry does not give.
           runbook: docs/runbook.md#banditregistryunavailable
+
+      # These need a job that scrapes `serve`.
+      - alert: BanditServeDeliveryFailing
+        expr: max by (namespace, job, topic) (bandit_serve_delivery_failing) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: serve cannot write to {{ $labels.topic }}, and will drop events once its queue is full.
+          runbook: docs/runbook.md#banditservedeliveryfailing
+
+      - alert: BanditServeAssignmentsFailing
+        expr: |
+          sum by (namespace, job) (rate(bandit_serve_assignments_total{outcome="failed"}[5m]))
+          / sum by (namespace, job) (rate(bandit_serve_assignments_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The assignment store is failing, so units may be shown another arm than their own.
+          runbook: docs/runbook.md#banditserveassignmentsfailing

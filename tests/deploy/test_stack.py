@@ -71,6 +71,8 @@ def check_rules(prometheus):
         assert (rule["health"], rule.get("state")) in (("ok", None), ("ok", "inactive")), rule
         # An alert on a misspelt series would be silent too.
         for name in re.findall(r"[\w:]*bandit_[\w:]+", f"{rule['name']} {rule['query']}"):
+            if name.startswith("bandit_serve_"):  # the stack has no `serve`; see tests/client/serve
+                continue
             if name in ABSENT:
                 assert prometheus.get("metadata", metric=name), name
             else:
