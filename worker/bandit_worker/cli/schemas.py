@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from bandit_worker.cli.vectors import vectors
 from bandit_worker.config import Config
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.messages.dead_letter import DeadLetter
@@ -46,6 +47,7 @@ def schema_files() -> dict[str, str]:
         f"{name}.schema.json": dialect | model.model_json_schema() for name, model in _MODELS.items()
     }
     documents["asyncapi.json"] = _async_api()
+    documents["test-vectors.json"] = vectors()
     return {
         name: json.dumps(document, indent=2, ensure_ascii=False) + "\n"
         for name, document in documents.items()

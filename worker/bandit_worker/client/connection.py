@@ -15,15 +15,16 @@ from typing import NamedTuple
 from pydantic_core import PydanticSerializationError
 
 from bandit_worker.client.outgoing import EventWriter
+from bandit_worker.client.published import read_policy
 from bandit_worker.client.rewards import RewardRules
 from bandit_worker.client.topic import TopicClient
 from bandit_worker.config import Config
 from bandit_worker.core.errors import BanditError, SelectionError
 from bandit_worker.core.limits import MAX_QUEUED_BYTES, MAX_SENT_EVENT_BYTES
+from bandit_worker.decision.chooser import Chooser
 from bandit_worker.kafka_common.errors import MissingTopicError, NotAuthorizedError, TooLargeError
 from bandit_worker.kafka_common.publications import PublicationReader
 from bandit_worker.messages.events import Click, Impression
-from bandit_worker.messages.policy import Policy
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class _Queues:
 
 
 class KafkaConnection:
-    def __init__(self, config: Config, on_policy: Callable[[Policy], None]) -> None:
+    def __init__(self, config: Config, on_policy: Callable[[Chooser], None]) -> None:
         self._config, self._on_policy, self._writer = config, on_policy, EventWriter(config)
         for problem in self._writer.problems:
             logger.warning("%s", problem)
@@ -178,7 +179,7 @@ class KafkaConnection:
 
     def _adopt(self, value: bytes) -> None:
         try:
-            self._on_policy(Policy.model_validate_json(value))
+            self._on_policy(read_policy(value))
         except ValueError:
             logger.error(
                 "A policy cannot be read, so the one before it stays. Upgrade, if a newer release wrote it."

@@ -90,7 +90,7 @@ class Selector:
             from bandit_worker.client.assignments import keeper
 
             selector._assignments = keeper.Assignments.open(config.assignments)
-        selector._connection = KafkaConnection(config, selector.update)
+        selector._connection = KafkaConnection(config, selector._adopt)
         selector._connection.await_first_read(wait_s)
         return selector
 
@@ -102,13 +102,16 @@ class Selector:
 
     def update(self, policy: Policy) -> None:
         """Use this policy, unless a higher version is in use."""
-        current = self._choosers.get(policy.experiment)
-        if current is None or policy.version >= current.policy.version:
-            self._choosers[policy.experiment] = Chooser(policy)
+        self._adopt(Chooser(policy))
 
     def policy(self, experiment: str) -> Policy | None:
         chooser = self._chooser(experiment)
         return chooser.policy if chooser else None
+
+    def policy_version(self, experiment: str) -> int | None:
+        """Costs nothing, whereas a large policy is built when it is first asked for."""
+        chooser = self._chooser(experiment)
+        return chooser.head.version if chooser else None
 
     def select(
         self,
@@ -186,6 +189,15 @@ class Selector:
         if self._assignments:
             self._assignments.close()
 
+    def _adopt(self, chooser: Chooser) -> None:
+        experiment, version = chooser.head.experiment, chooser.head.version
+        if (earlier := self._choosers.get(experiment)) and version >= earlier.head.version:
+            chooser.prepare_like(earlier)
+        if (
+            version >= self._choosers.get(experiment, chooser).head.version
+        ):  # which may have changed meanwhile
+            self._choosers[experiment] = chooser
+
     def _chooser(self, experiment: str) -> Chooser | None:
         if self._connection:
             self._connection.ensure_started()
@@ -228,7 +240,7 @@ class Selector:
         chooser = self._chooser(experiment)
         context = _plain(context) if context else None
         unit = None if unit is None else _unit_text(unit)
-        rules = chooser.policy if chooser else self._settings(experiment)
+        rules = chooser.head if chooser else self._settings(experiment)
         assignments = self._assignments if rules.sticky and unit and length is None else None
         can_keep = assignments is not None or keep is not _NOT_GIVEN
         if rules.attribution == "unit":
@@ -252,7 +264,7 @@ class Selector:
         if isinstance(outcome, Assignment):
             impressions = [_impression(common, arm=outcome.arm, kept=True)]
         else:
-            common["policy_version"] = chooser.policy.version if chooser else None
+            common["policy_version"] = chooser.head.version if chooser else None
             common["eligible"] = None if allowed is None else outcome.among
             impressions = []
             for index, arm in enumerate(outcome.arms):
@@ -297,7 +309,7 @@ class Selector:
         assign: bool,
     ) -> Assignment | Slate:
         draw = partial(self._draw, experiment, chooser, context, allowed, unit, None)
-        if chooser and chooser.policy.state == "shipped":  # assignments stay, for if the shipment is undone
+        if chooser and chooser.head.state == "shipped":  # assignments stay, for if the shipment is undone
             return draw()
         standing_of = (
             partial(standing_under, chooser, allowed)
@@ -307,10 +319,10 @@ class Selector:
         arm = None if keep is None or keep is _NOT_GIVEN else _name(keep) or None
         if arm and standing_of(Assignment(arm)) == "kept":
             # The unit's hash decided its holdout mark then, and gives it again.
-            holdout = chooser.policy.holdout if chooser else 0
+            holdout = chooser.head.holdout if chooser else 0
             return Assignment(arm, uniform_draws(unit_hash(experiment, unit))[0] < holdout if unit else None)
         if assignments and unit:
-            version = chooser.policy.version if chooser else 0
+            version = chooser.head.version if chooser else 0
             return assignments.settle(experiment, unit, version, standing_of, draw, assign)
         return draw(arm)
 

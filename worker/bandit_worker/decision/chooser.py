@@ -1,7 +1,8 @@
 """One policy, made ready to decide."""
 
-from collections.abc import Callable, Collection, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from bandit_worker.decision.distribution import ActionDistribution
 from bandit_worker.decision.encoding import Floats
 from bandit_worker.decision.propensities import Rankings, with_pins
 from bandit_worker.decision.scoring import DRAWS, Columns, Ranker, Scorer, rank_draws, top_arms
-from bandit_worker.messages.policy import ArmPolicy, BetaPosterior, GammaPosterior, Policy
+from bandit_worker.messages.policy import ArmPolicy, ArmStatus, Policy
 
 _MOST_CACHED = 256
 _TABLE_CELLS, _FEWEST_RANKINGS, _MOST_RANKINGS = 100_000, 64, 1024
@@ -19,6 +20,8 @@ _TABLE_CELLS, _FEWEST_RANKINGS, _MOST_RANKINGS = 100_000, 64, 1024
 _LEAST_INFORMATIVE_SHARE = 0.05
 
 _Parts = tuple[Floats, Callable[[int], Rankings]]
+_Posterior = tuple[Any, ...]
+"""Its family and parameters. The garbage collector soon stops looking at a plain tuple."""
 
 
 def uniform_distribution(arms: list[str], holdout: float = 0.0) -> ActionDistribution:
@@ -29,24 +32,46 @@ def uniform_distribution(arms: list[str], holdout: float = 0.0) -> ActionDistrib
 class Chooser:
     """Safe across threads: all that it caches is the same whoever works it out."""
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
-        self._served = [arm for arm in policy.arms if arm.weight > 0]
-        self._names = [arm.arm for arm in self._served]
+    def __init__(self, policy: Policy, arms: Iterable[ArmPolicy] | None = None) -> None:
+        """`arms` stand in for the policy's. None of them is kept."""
+        self.head = policy
+        """The policy, perhaps without its long lists."""
+        self.statuses: dict[str, ArmStatus | None] = {}
+        """None where the policy does not say, since the default only echoes the weight."""
+        self._names, self._weights, self._scores = list[str](), list[float](), list[float | None]()
+        self._not_new, posteriors = set[str](), list[_Posterior]()
+        for arm in policy.arms if arms is None else arms:
+            self.statuses[arm.arm] = arm.status if "status" in arm.model_fields_set else None
+            if arm.status not in ("new", "retired"):
+                self._not_new.add(arm.arm)
+            if arm.weight > 0:
+                self._names.append(arm.arm)
+                self._weights.append(arm.weight)
+                self._scores.append(arm.score)
+                posteriors.append(tuple(vars(arm.posterior).values()))
         self._places = {name: place for place, name in enumerate(self._names)}
-        weights = np.array([arm.weight for arm in self._served])
+        weights = np.array(self._weights)
         shares = (weights - policy.uniform_share / max(len(weights), 1)).clip(0)
         self._shares = shares / shares.sum() if shares.sum() > 1e-12 else weights
-        self.arms = {arm.arm: arm for arm in policy.arms}
-        self._not_new = {arm.arm for arm in policy.arms if arm.status not in ("new", "retired")}
         self._cache: dict[frozenset[str] | None, ActionDistribution] = {}
         # Not a method: a distribution that pointed back here would keep old policies until a collection.
-        self._score_table = cache(partial(_score_table, self._served, abs(policy.version)))
+        self._score_table = cache(partial(_score_table, self._scores, posteriors, abs(policy.version)))
+        self._own_uses = 0
         self.scorer = Scorer(policy.model, seed=abs(policy.version)) if policy.model else None
         # For each served arm its column in the model, or -1 if it is pinned.
         columns = {arm.arm: column for column, arm in enumerate(policy.model.arms if policy.model else ())}
         self._columns = np.array([columns.get(name, -1) for name in self._names], np.intp)
         self._is_model_whole = list(columns) == self._names
+
+    @cached_property
+    def policy(self) -> Policy:
+        return self.head
+
+    def prepare_like(self, earlier: "Chooser") -> None:
+        """Work out now what the earlier one was asked for, so that no decision waits for it."""
+        if self._names and sum(earlier._score_table.cache_info()[:2]) > earlier._own_uses:
+            self._score_table()
+            self._own_uses = 1
 
     def distribution(
         self, context: Mapping[str, object] | None, eligible: Collection[str] | None
@@ -69,14 +94,14 @@ class Chooser:
 
     def new_arms(self, eligible: Collection[str] | None) -> list[str]:
         """The eligible arms that the policy knows too little of. They are explored, if it allows that."""
-        if eligible is None or self.policy.new_arm_share is None or self._not_new.issuperset(eligible):
+        if eligible is None or self.head.new_arm_share is None or self._not_new.issuperset(eligible):
             return []
         return sorted(arm for arm in set(eligible) - self._not_new if 0 < len(arm) <= MAX_NAME_LENGTH)
 
     def _among(
         self, eligible: Collection[str] | None, rule: Callable[[Columns], _Parts]
     ) -> ActionDistribution:
-        policy, pool, names, new = self.policy, None, self._names, self.new_arms(eligible)
+        policy, pool, names, new = self.head, None, self._names, self.new_arms(eligible)
         if eligible is not None:
             places = sorted({self._places[arm] for arm in eligible if arm in self._places})
             pool, names = np.array(places, np.intp), [names[place] for place in places]
@@ -90,14 +115,14 @@ class Chooser:
         uniform = policy.uniform_share
         made = ActionDistribution(names, *rule(pool), uniform, min(policy.holdout, uniform))
         if not self.scorer and len(names) == len(self._names):
-            made.weights = [arm.weight for arm in self._served]
+            made.weights = self._weights
         return made.with_new_arms(new, policy.new_arm_share or 0, abs(policy.version)) if new else made
 
     def _without_context(self, pool: Columns) -> _Parts:
         pool = np.arange(len(self._names)) if pool is None else pool
         shares, table = self._shares[pool], self._score_table
         if shares.sum() < _LEAST_INFORMATIVE_SHARE:
-            scores = np.array([[self._served[place].score for place in pool]], np.float64)
+            scores = np.array([[self._scores[place] for place in pool]], np.float64)
             scores = table()[:, pool] if np.isnan(scores).any() else scores
             shares = (scores == scores.max(axis=1, keepdims=True)).sum(axis=0).astype(np.float64)
         return shares[None] / shares.sum(), lambda length: top_arms(table().take(pool, 1)[None], length)
@@ -124,20 +149,24 @@ class Chooser:
         return with_pins(self._shares[pool], is_free, shares), pins_last
 
 
-def _score_table(served: list[ArmPolicy], seed: int) -> Floats:
+def _score_table(scores: list[float | None], posteriors: list[_Posterior], seed: int) -> Floats:
     """[ranking, arm] draws, the same in every process that holds this version."""
     rng = np.random.default_rng(seed)
-    size = int(np.clip(_TABLE_CELLS // len(served), _FEWEST_RANKINGS, _MOST_RANKINGS))
-    if all(arm.score is not None for arm in served):
-        _, ranks = np.unique(np.array([arm.score for arm in served]), return_inverse=True)
+    size = int(np.clip(_TABLE_CELLS // len(scores), _FEWEST_RANKINGS, _MOST_RANKINGS))
+    if None not in scores:
+        _, ranks = np.unique(np.array(scores), return_inverse=True)
         return np.asarray(ranks + rng.random((size, len(ranks))))
-    return np.column_stack([_draws(arm, rng, size) for arm in served])
+    table = np.empty((size, len(posteriors)))
+    for column, posterior in enumerate(posteriors):
+        table[:, column] = _draws(posterior, rng, size)
+    return table
 
 
-def _draws(arm: ArmPolicy, rng: np.random.Generator, size: int) -> Floats:
-    posterior = arm.posterior
-    if isinstance(posterior, BetaPosterior):
-        return rng.beta(posterior.alpha, posterior.beta, size)
-    if isinstance(posterior, GammaPosterior):
-        return rng.gamma(posterior.shape, 1 / posterior.rate, size)
-    return posterior.location + posterior.scale * rng.standard_t(posterior.degrees_of_freedom, size)
+def _draws(posterior: _Posterior, rng: np.random.Generator, size: int) -> Floats:
+    match posterior:
+        case "beta", alpha, beta:
+            return rng.beta(alpha, beta, size)
+        case "gamma", shape, rate:
+            return rng.gamma(shape, 1 / rate, size)
+    _, location, scale, degrees_of_freedom = posterior
+    return np.asarray(location + scale * rng.standard_t(degrees_of_freedom, size))

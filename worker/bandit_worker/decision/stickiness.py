@@ -21,15 +21,15 @@ class Assignment(NamedTuple):
 
 
 def standing_under(chooser: Chooser, eligible: Collection[str] | None, assigned: Assignment) -> Standing:
-    policy, arm = chooser.policy, chooser.arms.get(assigned.arm)
+    policy = chooser.head
     # Another process may have read a newer policy, which added the arm or brought it back.
     is_from_newer = assigned.policy_version > policy.version
-    if arm is None:
+    if assigned.arm not in chooser.statuses:
         if policy.new_arm_share is not None:  # arms are discovered, so the request says which there are
             return "kept" if assigned.arm in chooser.new_arms(eligible) else "diverted"
         if not is_from_newer:
             return "moved"
-    elif arm.status in _WITHDRAWN and "status" in arm.model_fields_set:  # the default only echoes the weight
+    elif chooser.statuses[assigned.arm] in _WITHDRAWN:
         return "diverted" if is_from_newer else "moved"
     return "kept" if eligible is None or assigned.arm in eligible else "diverted"
 
