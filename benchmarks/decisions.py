@@ -1,10 +1,11 @@
 """The cost of one decision by `Selector` and by `serve`, among few arms, the usual 80 and ten times as many.
 
 Times are microseconds of CPU, and `growth` is the last over the one before. Vowpal Wabbit's row needs the
-`peers` extra, and those of `serve` need wrk.
+`peers` extra, those of `serve` wrk, and Redis's redis-server. The rows of assignments are elapsed time.
 """
 
 import json
+import logging
 import re
 import shutil
 import subprocess
@@ -12,7 +13,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import count
 from pathlib import Path
 from timeit import repeat
 from urllib.request import urlopen
@@ -71,6 +74,32 @@ def time_selector(arms: int, calls: int) -> dict[str, float]:
         name: min(repeat(decide, timer=time.thread_time, number=calls, repeat=10)) / calls * 1e6
         for name, decide in decisions(arms)
     }
+
+
+def time_assignments(folder: Path, arms: int, calls: int) -> dict[str, float]:
+    """Redis is on loopback. Kafka is not needed, and nothing listens at its address."""
+    (port, nowhere), policy, figures = free_ports(2), trained("adaptive", arms), {}
+    urls = {"a dict": None, "SQLite": f"sqlite:///{folder}/{arms}.db"}
+    with ExitStack() as stack:
+        if shutil.which("redis-server"):
+            command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+            server = stack.enter_context(subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE))
+            stack.callback(server.kill)
+            next(line for line in server.stdout if b"Ready to accept" in line)
+            urls["Redis"] = f"redis://127.0.0.1:{port}"
+        for name, url in urls.items():
+            table = {"experiments": {"x": {}}, "kafka": {"bootstrap_servers": f"127.0.0.1:{nowhere}"}}
+            config = Config.from_table(table | {"assignments": url and {"url": url}})
+            with Selector.connect(config, 0, None if url else {}) as selector:
+                selector.update(policy)
+                for kind in ("new", "kept"):
+                    decide = partial(next, map(partial(selector.select, "x", None, None), count()))
+                    figures[f"a {kind} unit, in {name}"] = (
+                        min(repeat(decide, number=calls, repeat=10)) / calls * 1e6
+                    )
+                    if selector.assignments.counts[kind] != 10 * calls:
+                        raise RuntimeError(f"In {name}, the decisions were {selector.assignments.counts}.")
+    return figures
 
 
 def time_serve(folder: Path, servers: str, arms: int, seconds: int) -> dict[str, float]:
@@ -136,6 +165,9 @@ def main(quick: bool = False) -> None:
     counts, calls, seconds = (ARM_COUNTS[:1], 10, 1) if quick else (ARM_COUNTS, 100, 3)
     print(f"{'µs for each decision':<40}{''.join(f'{each:>5} arms' for each in counts)}  growth")
     print_rows([time_selector(arms, calls) for arms in counts])
+    logging.getLogger("bandit_worker.client.connection").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as scratch:
+        print_rows([time_assignments(Path(scratch), arms, calls) for arms in counts])
     if not shutil.which("wrk"):
         print("Install wrk to time `serve`.")
         return

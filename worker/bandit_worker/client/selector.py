@@ -40,8 +40,8 @@ Keep = str | int | bool | None | _Default
 _NOT_GIVEN = _Default.NOT_GIVEN
 _FIRST_POLICY_WAIT_S = 3.0
 _NOT_CONNECTED = "Only a selector from Selector.connect can send events."
-_NO_FIELDS = dict.fromkeys(Impression.model_fields)
-_NO_EXTRAS = {"__pydantic_extra__": None, "__pydantic_private__": None}
+_NO_FIELDS: dict[str, Any] = dict.fromkeys(Impression.model_fields)
+_PICKLED = Impression.model_construct(**_NO_FIELDS).__getstate__()
 
 
 class Selector:
@@ -249,27 +249,24 @@ class Selector:
         else:
             unit_id = unit and unit_digest(unit)
 
-        request = experiment, chooser, context, allowed, unit
         outcome = (
-            self._stick(*request, keep, assignments, assign) if can_keep else self._draw(*request, length)
+            self._stick(experiment, chooser, context, allowed, unit, keep, assignments, assign)
+            if can_keep
+            else self._draw(experiment, chooser, context, allowed, unit, length)
         )
-        common = {
-            **_NO_FIELDS,
-            "unit_id": unit_id,
-            "timestamp": datetime.now(UTC),
-            "experiment": experiment,
-            "holdout": outcome.is_holdout,
-            "context": context,
-        }
-        if isinstance(outcome, Assignment):
-            impressions = [_impression(common, arm=outcome.arm, kept=True)]
-        else:
-            common["policy_version"] = chooser.head.version if chooser else None
-            common["eligible"] = None if allowed is None else outcome.among
+        fields = _NO_FIELDS.copy()
+        fields["unit_id"], fields["timestamp"], fields["experiment"] = unit_id, datetime.now(UTC), experiment
+        fields["holdout"], fields["context"] = outcome.is_holdout, context
+        if isinstance(outcome, Slate):
+            fields["policy_version"] = chooser.head.version if chooser else None
+            fields["eligible"] = None if allowed is None else outcome.among
             impressions = []
             for index, arm in enumerate(outcome.arms):
-                position, propensity = length and index + 1, outcome.propensities[index]
-                impressions.append(_impression(common, arm=arm, position=position, propensity=propensity))
+                fields["position"], fields["propensity"] = length and index + 1, outcome.propensities[index]
+                impressions.append(_impression(fields.copy(), arm))
+        else:
+            fields["kept"] = True
+            impressions = [_impression(fields, outcome.arm)]
         if self._connection and self._connection.identify:
             return list(map(self._connection.identify, impressions))
         return impressions
@@ -345,10 +342,12 @@ def _check_unit_request(experiment: str, unit: str | None, length: int | None, i
     raise SelectionError(f"{experiment!r} attributes by unit{problem}")
 
 
-def _impression(common: dict[str, Any], **own: object) -> Impression:
+def _impression(fields: dict[str, Any], arm: str) -> Impression:
     """As unpickling makes one. Validation would cost a Python call for each feature and eligible arm."""
-    fields, impression = {**common, **own, "impression_id": os.urandom(16).hex()}, object.__new__(Impression)
-    impression.__setstate__({"__dict__": fields, "__pydantic_fields_set__": set(fields), **_NO_EXTRAS})
+    fields["impression_id"], fields["arm"] = os.urandom(16).hex(), arm
+    impression, state = object.__new__(Impression), _PICKLED.copy()
+    state["__dict__"] = fields
+    impression.__setstate__(state)
     return impression
 
 
