@@ -199,7 +199,7 @@ def test_a_mapping_that_fails_is_counted_and_its_error_is_not_quoted(caplog):
     assert arms(visit(selector)) == arms(visit(Selector([policy_with(EVEN)])))
     assert selector.select("x", unit="known").kept
     assert (selector.assignments.counts["failed"], selector.assignments.is_up) == (600, False)
-    assert ["OSError" in each and "hunter2" not in each for each in caplog.messages] == [True]
+    assert (caplog.text.count("cannot be written: OSError"), caplog.text.count("hunter2")) == (1, 0)
 
 
 def test_a_value_that_cannot_be_read_is_replaced():
