@@ -53,10 +53,10 @@ class ProcessReport:
 
 def report_on(decisions: Decisions) -> ProcessReport:
     selector, why_not_ready = decisions.selector, []
-    policies = {name: selector.policy(name) for name in decisions.config.experiments}
+    versions = {name: selector.policy_version(name) for name in decisions.config.experiments}
     values: dict[str, Mapping[str, float]] = {
         "decisions_total": Counter(decisions.counts),
-        "policy_version": {name: policy.version for name, policy in policies.items() if policy},
+        "policy_version": {name: version for name, version in versions.items() if version is not None},
     }
     if connection := selector.connection:
         failures = connection.failures

@@ -111,11 +111,11 @@ def ofrep_endpoints(decisions: Decisions) -> list[Endpoint]:
         value = settings.typed_arms.get(shown.arm, shown.arm) if settings else shown.arm
         if not (settings and settings.arms):
             value = next((arm for arm in context.eligible or () if as_name(arm) == shown.arm), value)
-        policy = decisions.selector.policy(experiment) if shown.kept else None
+        version = decisions.selector.policy_version(experiment) if shown.kept else shown.policy_version
         metadata = FlagMetadata(
             impression_id=shown.impression_id if has_id else None,
             propensity=1 if shown.kept else shown.propensity,
-            policy_version=policy.version if policy else shown.policy_version,
+            policy_version=version,
             kept=shown.kept,
         )
         return FlagEvaluation(key=experiment, value=value, variant=shown.arm, metadata=metadata)
