@@ -6,6 +6,7 @@ CC BY 4.0). It is not in this repository.
 """
 
 import argparse
+import logging
 import zlib
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -61,11 +62,13 @@ class Scenario:
     is_plain: bool = False
     """An impression experiment that only lists its arms, so that the control has no floor."""
     drifts: tuple[Drift, ...] = ()
+    policy: str = "adaptive"
 
     def settings(self) -> ExperimentConfig:
         return ExperimentConfig(
             arms=tuple(f"arm-{number}" for number in range(self.arms)),
             reward=self.reward,
+            policy=self.policy,
             attribution="impression" if self.is_plain else "unit",
             attribution_window=timedelta(microseconds=self.window),
             watch={} if self.harm is None else {"refund": WatchedMetric(max_lift=_MAX_LIFT)},
@@ -243,8 +246,9 @@ def scenarios(asos: tuple[Drift, ...]) -> dict[str, Scenario]:
         "A/A, 2 arms, banner": BANNER,
         "A/A, 10 arms, banner": replace(BANNER, arms=10),
         **{f"A/A, {arms} arms, ASOS": Scenario(arms, drifts=asos) for arms in (2, 10) if asos},
-        "A/A, rewards 4 times sooner": Scenario(delay=12 * HOUR, sooner=4, harm=0),
+        "rewards 4 times sooner": Scenario(delay=12 * HOUR, sooner=4, harm=0),
         "lift +10%": Scenario(lift=0.1),
+        "lift +10%, even split": Scenario(lift=0.1, policy="random"),
         "lift +20%": Scenario(lift=0.2),
         "lift -20%": Scenario(lift=-0.2),
         "lift +40%, amounts": replace(amounts, lift=0.4),
@@ -256,10 +260,13 @@ def scenarios(asos: tuple[Drift, ...]) -> dict[str, Scenario]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.comparisons", description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", help="the ASOS dataset's CSV")
-    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument(
+        "--runs", type=int, default=100, help="of each scenario, and twice as many of an A/A test"
+    )
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", default="", help="the scenarios whose names hold this")
     options = parser.parse_args()
+    logging.disable(logging.WARNING)  # of each stop
     print_heading(
         "scenario",
         "ever significant",
@@ -273,8 +280,9 @@ def main() -> None:
     for name, scenario in scenarios(read_asos(options.data) if options.data else ()).items():
         if options.only in name:
             seed = options.seed << 32 | zlib.crc32(name.encode())
-            rng, found = np.random.default_rng(seed), shares(scenario, options.runs, seed)
-            power = scenario.lift and np.mean([fixed_horizon(scenario, rng) for _ in range(options.runs)])
+            runs = options.runs * (1 + name.startswith("A/A"))
+            rng, found = np.random.default_rng(seed), shares(scenario, runs, seed)
+            power = scenario.lift and np.mean([fixed_horizon(scenario, rng) for _ in range(runs)])
             print_row([name, *(f"{each:.1%}" for each in found), f"{power:.1%}" if scenario.lift else "-"])
 
 

@@ -1,11 +1,11 @@
 """From an experiment's history to the policy that is published."""
 
-import math
 from datetime import datetime, timedelta
 
 import numpy as np
 from pydantic import TypeAdapter
 
+from bandit_worker.bandits.diagnostics.gain import estimate_gain
 from bandit_worker.bandits.diagnostics.lift import estimate_lift
 from bandit_worker.bandits.diagnostics.regret import Regrets, estimated_regrets
 from bandit_worker.bandits.diagnostics.stopping import verdict_of
@@ -33,7 +33,6 @@ from bandit_worker.pipeline.learn.samples import feature_uses
 
 _ARMS = TypeAdapter(list[ArmPolicy])
 _INTERVAL = np.array([[0.025], [0.975]])
-_GAIN_DEVIATIONS = 2.1  # for 95%, when the variance is estimated from as few as 20 draws
 
 
 class Assessment:
@@ -134,9 +133,7 @@ class Assessment:
         regrets, delays = self._regrets, self._delays
         if not regrets.gain_variance or not (exposure := float(delays.shares @ delays.shown)):
             return None
-        gain = float((regrets.of_even_split - regrets.of_traffic).sum())
-        margin = _GAIN_DEVIATIONS * math.sqrt(regrets.gain_variance)
-        low, high = gain - margin, gain + margin
+        gain, low, high = estimate_gain(regrets)
         # With the rewards that are still expected, as in the gain.
         total = (
             float((delays.due @ self._history.sums[:, :, REWARD_SUMS]).sum() * delays.shown.sum()) / exposure

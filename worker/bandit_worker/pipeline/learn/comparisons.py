@@ -122,6 +122,13 @@ def published(names: list[str], order: list[int], by_metric: dict[str, Floats]) 
     ]
 
 
+def exclude(state: ExperimentState, since: int, until: int) -> None:
+    """Take the impressions of that span out of the comparisons. The totals stay."""
+    for metric in state.metrics.values():
+        if metric.strata:
+            strata.exclude(metric.strata, since, until)
+
+
 def add_arms(state: ExperimentState, count: int) -> None:
     for metric in state.metrics.values():
         metric.totals = np.pad(metric.totals, ((0, count), (0, 0)))

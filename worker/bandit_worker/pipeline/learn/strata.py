@@ -156,6 +156,14 @@ def change_control(strata: StrataState, old: int, new: int) -> None:
     rows["arm"], rows["side"] = old, 1 - rows["side"]
 
 
+def exclude(strata: StrataState, since: int, until: int) -> None:
+    """Drop every slot and epoch that overlaps the span."""
+    slots, epochs = strata.open["slot"], strata.folded
+    starts = slots >> _BLOCK_SHIFT << BLOCK_LEVEL | (slots & (1 << _TIME_BITS) - 1) << _TIME_LEVEL
+    strata.open = strata.open[(starts >= until) | (starts + (1 << strata.level) <= since)]
+    strata.folded = epochs[(epochs["start"] >= until) | (epochs["start"] + (1 << epochs["level"]) <= since)]
+
+
 def _first_open(strata: StrataState, clock: int) -> int:
     """As a slot. One more block stays open for rewards that were held up on their way."""
     return ((clock - strata.window >> BLOCK_LEVEL) - 1) << _BLOCK_SHIFT
