@@ -135,7 +135,16 @@ def test_no_setting_but_those_that_start_afresh_changes_what_was_learned():
         "control": "b",
         "sticky": False,
     }
-    others = {"reward", "goal", "attribution", "policy", "features", "raw_features", "priors"}
+    others = {
+        "reward",
+        "goal",
+        "attribution",
+        "archive_after",
+        "policy",
+        "features",
+        "raw_features",
+        "priors",
+    }
     assert changes.keys() | others == ExperimentConfig.model_fields.keys()
     engine = engine_with(**CONTEXTUAL)
     engine.process(clicks=teach(engine, 0, {"de": "a", "fr": "b"}))

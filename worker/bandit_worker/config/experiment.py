@@ -118,6 +118,8 @@ class ExperimentConfig(Section):
     """Evidence loses half its weight in this much event time. The totals stay exact."""
     retire_after: Duration = timedelta(days=7)
     """A discovered arm is no longer served after this long without an impression."""
+    archive_after: Duration | None = None
+    """An experiment of this template ends after this long without an impression. Left out, 7 days."""
     tolerated_loss: Share = 0.0005
     """Decided means that choosing the leader is expected to lose at most this share of its reward."""
     features: dict[FeatureName, FeatureKind] = Field(default_factory=dict)
@@ -231,8 +233,8 @@ class ExperimentConfig(Section):
     def _check_times(self) -> Self:
         if not timedelta(0) < self.attribution_window <= timedelta(days=MAX_WINDOW_DAYS):
             raise ValueError(f"attribution_window must be above 0 and at most {MAX_WINDOW_DAYS}d")
-        if timedelta(0) in (self.half_life, self.retire_after):
-            raise ValueError("half_life and retire_after must be above 0")
+        if timedelta(0) in (self.half_life, self.retire_after, self.archive_after):
+            raise ValueError("half_life, retire_after and archive_after must be above 0")
         return self
 
     @model_validator(mode="after")

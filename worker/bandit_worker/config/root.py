@@ -21,6 +21,7 @@ from bandit_worker.config.paths import parse_path
 from bandit_worker.config.registry import RegistryConfig
 from bandit_worker.config.schema_file import SchemaFile
 from bandit_worker.config.section import Section, suggestion
+from bandit_worker.config.templates import is_template, table_of
 from bandit_worker.core.errors import ConfigError
 from bandit_worker.core.limits import MAX_NAME_LENGTH, MAX_SERVE_PROCESSES
 from bandit_worker.messages.events import CLICK_METRIC, STREAMS
@@ -109,9 +110,14 @@ class Config(Section):
     @property
     def untagged_experiment(self) -> str | None:
         """Where impressions without an `experiment` go, if anywhere."""
+        only = next(iter(self.experiments))
         return self.default_experiment or (
-            next(iter(self.experiments)) if len(self.experiments) == 1 else None
+            only if len(self.experiments) == 1 and not is_template(only) else None
         )
+
+    def settings_of(self, experiment: str) -> ExperimentConfig | None:
+        """From its own table, or from a template."""
+        return self.experiments.get(table_of(experiment, self.experiments) or "")
 
     @property
     def feature_names(self) -> list[str]:
@@ -214,7 +220,7 @@ class Config(Section):
             raise ConfigError(
                 f"The config has several experiments. Choose with --experiment; {suggestion('', names)}"
             )
-        if name not in names:
+        if not self.settings_of(name):
             raise ConfigError(f"The config has no experiment {name!r}; {suggestion(name, names)}")
         return name
 
@@ -222,9 +228,15 @@ class Config(Section):
     def _check(self) -> Self:
         if not self.experiments:
             raise ValueError("there is no experiment; add a table such as [experiments.home-banner]")
-        if self.default_experiment and self.default_experiment not in self.experiments:
+        if self.default_experiment and not self.settings_of(self.default_experiment):
             hint = suggestion(self.default_experiment, list(self.experiments))
             raise ValueError(f"default_experiment {self.default_experiment!r} has no table; {hint}")
+        for name, settings in self.experiments.items():
+            if settings.archive_after and not is_template(name):
+                raise ValueError(
+                    f'{name!r} sets archive_after, which is for a template, such as "article-*"; '
+                    "end this one by removing its table"
+                )
         for name, variant in self.variants.items():
             if fixed := variant.model_fields_set & _SHARED_BY_VARIANTS:
                 raise ValueError(

@@ -57,7 +57,7 @@ class Tally(Versioned):
     lost_offsets: int = 0
     """Input offsets that were deleted or skipped before they were read."""
     untracked_events: int = 0
-    """Accepted events that are in no arm's totals, because there were too many arms."""
+    """Accepted events that are in no arm's totals, because there were too many arms or experiments."""
     troubles: list[Trouble] = Field(default_factory=list)
     """Of all workers."""
 
@@ -71,7 +71,7 @@ class Tally(Versioned):
         if self.untracked_events:
             found.append(
                 f"{self.untracked_events:,} accepted events are in no arm's totals, because there are too "
-                "many arm names. Check what producers send as the arm, or list the real ones in `arms`."
+                "many arms or experiments. Check the names that producers send, or list the real `arms`."
             )
         return found
 

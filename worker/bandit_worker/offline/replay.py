@@ -45,7 +45,7 @@ class Replay:
         return self
 
     def status(self) -> Status:
-        return self.driver.learner.status(self.config.experiments, self.driver.policy)
+        return self.driver.learner.status(self.driver.policy, self.driver.archive)
 
     @property
     def clicks_until(self) -> int | None:

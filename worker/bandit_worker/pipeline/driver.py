@@ -12,6 +12,7 @@ from bandit_worker.core.units import NEVER, micros
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.status import EventCounts
+from bandit_worker.pipeline.archive import Archive
 from bandit_worker.pipeline.formats.evidence import Evidence, Tick
 from bandit_worker.pipeline.formats.inputs import CLICKS_TOPIC, IMPRESSIONS_TOPIC, InputTopic, all_inputs
 from bandit_worker.pipeline.ingest.decoder import Decoder
@@ -46,7 +47,7 @@ class Driver:
         )
         self.read_from(topics or streams)
         self.shard, self.learner = Shard(0, spare_entries=_SPARE_ENTRIES), Learner(shards=1)
-        self.click_clock = NEVER
+        self.archive, self.click_clock = Archive(), NEVER
         """The event time up to which clicks have arrived."""
         self.observer: Observer | None = None
         """Set it before the first record is decoded."""
@@ -107,6 +108,7 @@ class Driver:
     def tick(self) -> None:
         """Bring the models up to date, under a new version."""
         self.learner.apply(Tick(author="", least_version=0))
+        self.archive.add(self.learner.take_archived(datetime.now(UTC)))
         while self.learner.stops:
             logger.warning("%s", self.learner.stops.pop(0))
 

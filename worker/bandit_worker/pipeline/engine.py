@@ -37,7 +37,7 @@ class Engine:
 
     def __init__(self, config: Config) -> None:
         self._driver, self._rows_given = Driver(config, find_schemas=self._find_schemas), Counter[int]()
-        self._policies: dict[str, Policy | None] = {}
+        self._policies: dict[str, Policy] = {}
         self._follow(config)
 
     def configure(self, config: Config) -> None:
@@ -76,15 +76,17 @@ class Engine:
                 rows, rejected = self._driver.decode(readers[name], input_id, chunk, now)
                 pieces[input_id].append(rows)
                 letters += rejected
-        return [*letters, *self._driver.run_batch({at: Rows.merge(each) for at, each in pieces.items()})]
+        letters += self._driver.run_batch({at: Rows.merge(each) for at, each in pieces.items()})
+        self._drop_changed()
+        return letters
 
     def policy(self, experiment: str) -> Policy:
         """The current policy. Raises `NoPolicyError`, a `LookupError`, if there is none."""
-        if experiment not in (names := self._driver.config.experiments):
-            raise NoPolicyError(
-                f"The config has no experiment {experiment!r}; {suggestion(experiment, list(names))}"
-            )
-        if (policy := self._cached_policy(experiment)) is None:
+        config = self._driver.config
+        if not config.settings_of(experiment):
+            hint = suggestion(experiment, list(config.experiments))
+            raise NoPolicyError(f"The config has no experiment {experiment!r}; {hint}")
+        if (policy := self._cached_policy(experiment) or self._driver.archive.last(experiment)) is None:
             raise NoPolicyError(
                 f"{experiment!r} has no arm to serve yet. List its arms, or give it impressions."
             )
@@ -93,7 +95,8 @@ class Engine:
     def report(self, experiment: str) -> Report:
         """What the status page shows beside the policy. Raises as `policy` does."""
         version, assessment = self.policy(experiment).version, self._driver.learner.assessment(experiment)
-        assert assessment
+        if assessment is None:
+            raise NoPolicyError(f"{experiment!r} is archived, so only its last policy is left.")
         return assessment.report(version)
 
     @property
@@ -101,9 +104,9 @@ class Engine:
         """What became of every row so far."""
         return self._driver.events
 
-    def status(self) -> Status:
-        """Every policy, and the counts."""
-        return self._driver.learner.status(self._driver.config.experiments, self._cached_policy)
+    def status(self, archived: bool = False) -> Status:
+        """Every live experiment's policy, or the `archived` ones' too, and the counts."""
+        return self._driver.learner.status(self._cached_policy, self._driver.archive if archived else ())
 
     def _find_schemas(self, ids: Sequence[SchemaId]) -> Answers:
         reason = "the record needs the schema registry, which an Engine never asks; give it deserialized"
@@ -122,9 +125,12 @@ class Engine:
 
     def _cached_policy(self, experiment: str) -> Policy | None:
         """As on the policies topic, a policy keeps its version until its experiment changes."""
+        self._drop_changed()
+        if experiment not in self._policies and (policy := self._driver.policy(experiment)):
+            self._policies[experiment] = policy
+        return self._policies.get(experiment)
+
+    def _drop_changed(self) -> None:
         changed = self._driver.learner.changed
         while changed:
             self._policies.pop(changed.pop(), None)
-        if experiment not in self._policies:
-            self._policies[experiment] = self._driver.policy(experiment)
-        return self._policies[experiment]

@@ -71,8 +71,8 @@ class LearnTask:
         for value in self.snapshots.messages(fetch):
             record, started_s = EVIDENCE.decode(value), self._clock.seconds()
             self.learner.apply(record)
-            while self.learner.fresh_starts:
-                logger.warning("%s: %s", *self.learner.fresh_starts.pop(0))
+            while self.learner.experiments.fresh_starts:
+                logger.warning("%s: %s", *self.learner.experiments.fresh_starts.pop(0))
             while self.learner.stops:
                 logger.warning("%s", self.learner.stops.pop(0))
             if isinstance(record, Tick) and record.author == self._author:

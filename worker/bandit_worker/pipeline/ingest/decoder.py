@@ -18,7 +18,7 @@ from bandit_worker.pipeline.formats.shuffle import INVALID_ROW
 from bandit_worker.pipeline.ingest.codecs.dispatch import Dispatcher, Payloads
 from bandit_worker.pipeline.ingest.document import Selection
 from bandit_worker.pipeline.ingest.event_decoder import Chunk, Decoded, EventDecoder, Observer, rejected
-from bandit_worker.pipeline.ingest.extract import Experiments
+from bandit_worker.pipeline.ingest.experiments import Experiments
 from bandit_worker.pipeline.ingest.operators import TRUE, truth
 from bandit_worker.pipeline.ingest.queries import Place, Queries
 from bandit_worker.pipeline.ingest.records import Records, Rows

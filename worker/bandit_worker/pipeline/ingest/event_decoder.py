@@ -24,11 +24,11 @@ from bandit_worker.pipeline.formats.shuffle import INVALID_ROW, EarlyImpression,
 from bandit_worker.pipeline.ingest import extract
 from bandit_worker.pipeline.ingest.codecs.json import JsonCodec
 from bandit_worker.pipeline.ingest.document import Selection
+from bandit_worker.pipeline.ingest.experiments import Experiments
 from bandit_worker.pipeline.ingest.extract import (
     DEFERRED,
     UNKNOWN_EXPERIMENT,
     VALID,
-    Experiments,
     Extracted,
     Extractor,
 )
@@ -100,7 +100,7 @@ def _plain_json(event: Impression | Click, config: Config) -> bytes:
     if event.timestamp is not None:
         fields["timestamp"] = to_datetime(min(micros(event.timestamp - EPOCH), 10**17))
     if isinstance(event, Impression) and event.context:
-        settings = config.experiments.get(event.experiment or config.untagged_experiment or "")
+        settings = config.settings_of(event.experiment or config.untagged_experiment or "")
         fields["context"] = plain_context(dict(event.context), settings) if settings else {}
     return to_json(fields)
 

@@ -17,7 +17,6 @@ from bandit_worker.columns.kernel import (
     table_type,
 )
 from bandit_worker.columns.tokens import NULL, TEXT, number_of
-from bandit_worker.config import Config
 from bandit_worker.config.mapping import EventMapping
 from bandit_worker.core.limits import MAX_ID_PARTS
 from bandit_worker.core.units import MINUTE
@@ -36,12 +35,12 @@ from bandit_worker.pipeline.formats.shuffle import (
     NO_VERSION,
     PER_UNIT,
     RESTRICTED,
-    Rule,
     id_of_unit,
     metric_key,
     reward_mask,
 )
-from bandit_worker.pipeline.ingest.features import FeatureTables, Vocabulary, feature_field, read_features
+from bandit_worker.pipeline.ingest.experiments import Experiments
+from bandit_worker.pipeline.ingest.features import Vocabulary, feature_field, read_features
 from bandit_worker.pipeline.ingest.mapper import Events
 from bandit_worker.pipeline.ingest.names import SCRATCH_BYTES, hash_name, token_text
 from bandit_worker.pipeline.ingest.records import Records
@@ -59,26 +58,8 @@ _ID, _TIME, _ARM, _EXPERIMENT, _POSITION, _HOLDOUT, _POLICY_VERSION, _ELIGIBLE =
 _UNIT, _KEPT, _REWARD, _CLICK_ID, _METRIC = range(8, len(_FIELDS))
 _FIRST_FEATURE = len(_FIELDS)
 
-_RULE = table_type("key", "window", "reward_code", "watch", "features_key", "first_feature", "features")
 # For some metric: the kinds of reward for which its clicks need an amount, and how it is attributed.
 _USE = table_type("key", "need_amounts", "by_impression", "by_unit")
-
-
-class Experiments:
-    """The config's experiments, sorted by the hash of their names."""
-
-    def __init__(self, config: Config) -> None:
-        self.names = sorted(config.experiments, key=hash_text)
-        self.settings = [config.experiments[name] for name in self.names]
-        self.features, self.rules = FeatureTables(self.settings), np.empty(len(self.names), _RULE)
-        first_feature = 0
-        for index, (name, each) in enumerate(zip(self.names, self.settings, strict=True)):
-            rule = Rule.of(each)
-            join_rule = (hash_text(name), rule.window, rule.reward_code, rule.watch)
-            self.rules[index] = (*join_rule, each.features_key, first_feature, len(each.used_features))
-            first_feature += len(each.used_features)
-        self.context_width = int((self.rules["features"] + 1)[self.rules["features_key"] > 0].max(initial=0))
-        self.untagged = self.names.index(config.untagged_experiment) if config.untagged_experiment else -1
 
 
 class Extracted(NamedTuple):
@@ -133,6 +114,16 @@ class Extractor:
 
     def extract(self, input_id: int, records: Records, events: Events, now: int) -> Extracted:
         """`records` has each event's."""
+        known = self._experiments
+        known.forget_old()
+        extracted = self._extract(input_id, records, events, now)
+        if known.has_templates and (is_new := extracted.statuses == UNKNOWN_EXPERIMENT).any():
+            tokens = events.tokens[is_new, self._leaves[_EXPERIMENT, 0]].tolist()
+            known.add({token_text(events.text, *each) for each in tokens})
+            extracted = self._extract(input_id, records, events, now)
+        return extracted
+
+    def _extract(self, input_id: int, records: Records, events: Events, now: int) -> Extracted:
         known, is_click, count = self._experiments, self._stream == "clicks", len(records)
         rows = np.empty(count, CLICK_ROW if is_click else IMPRESSION_ROW)
         statuses, arms = events.is_deferred * DEFERRED, np.zeros(count, np.int64)
@@ -156,7 +147,7 @@ class Extractor:
         experiments, arms = (records[:, self._leaves[field, 0]].tolist() for field in (_EXPERIMENT, _ARM))
         return [
             (
-                known.names[known.untagged] if experiment[0] == NULL else token_text(data, *experiment),
+                (known.untagged_name or "") if experiment[0] == NULL else token_text(data, *experiment),
                 token_text(data, *arm),
             )
             for experiment, arm in zip(experiments, arms, strict=True)

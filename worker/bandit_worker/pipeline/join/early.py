@@ -6,8 +6,9 @@ import numpy as np
 
 from bandit_worker.columns.hashing import hash_text
 from bandit_worker.columns.kernel import Table
+from bandit_worker.config.templates import table_of
 from bandit_worker.core.limits import CONFIG_WAIT, MAX_EARLY_BYTES
-from bandit_worker.pipeline.formats.shuffle import IMPRESSION_ROW, PER_UNIT, EarlyImpression, Rules
+from bandit_worker.pipeline.formats.shuffle import IMPRESSION_ROW, PER_UNIT, EarlyImpression, Rule, Rules
 
 
 class Settled(NamedTuple):
@@ -32,10 +33,10 @@ class EarlyImpressions:
             self.rules = self.rules if rules is None else rules
         known, letters = [], []
         for each in looked_at:
-            if each.experiment in self.rules:
-                is_by_unit = bool(self.rules[each.experiment].reward_code & PER_UNIT)
+            if rule := self._rule_of(each):
+                is_by_unit = bool(rule.reward_code & PER_UNIT)
                 if is_by_unit == each.has_id_of_unit:
-                    known.append(each)
+                    known.append((each, rule))
                 elif not each.is_copy and not (is_by_unit and each.get("unit")):  # it lacks the id it needs
                     letters.append(each.letter)
             elif each.get("time") + CONFIG_WAIT < now or self._bytes + len(each.letter) > MAX_EARLY_BYTES:
@@ -47,12 +48,15 @@ class EarlyImpressions:
                 self._bytes += len(each.letter)
         if not known and not letters:
             return None
-        rows = np.array([tuple(each.row) for each in known], IMPRESSION_ROW)
-        for row, each in zip(rows, known, strict=True):
-            rule = self.rules[each.experiment]
+        rows = np.array([tuple(each.row) for each, _ in known], IMPRESSION_ROW)
+        for row, (each, rule) in zip(rows, known, strict=True):
             row["window"], row["reward_code"], row["watch"] = rule.window, rule.reward_code, rule.watch
             row["unit_experiment"] = hash_text(each.experiment) if each.has_id_of_unit else 0
         names = {
-            arm: (each.experiment, each.arm) for arm, each in zip(rows["arm"].tolist(), known, strict=True)
+            arm: (each.experiment, each.arm)
+            for arm, (each, _) in zip(rows["arm"].tolist(), known, strict=True)
         }
         return Settled(rows, names, letters)
+
+    def _rule_of(self, early: EarlyImpression) -> Rule | None:
+        return self.rules.get(table_of(early.experiment, self.rules) or "")

@@ -1,26 +1,22 @@
 """The learner: a pure function of the evidence log."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import TypeVar
 
 import msgspec
 import numpy as np
-from pydantic import ValidationError
 
 from bandit_worker.bandits.policies.loading import BUILT_IN_CLASSES, load_policies
 from bandit_worker.columns.kernel import concatenate
 from bandit_worker.config import Config
-from bandit_worker.config.changes import Change
-from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.errors import PolicyError
 from bandit_worker.core.limits import MAX_ARMS_IN_ALL
 from bandit_worker.core.outcomes import CLICKS, IMPRESSIONS, OUTCOMES
 from bandit_worker.core.units import NEVER
 from bandit_worker.messages.policy import Policy
-from bandit_worker.messages.problems import describe_problems
 from bandit_worker.messages.status import ClickCounts, EventCounts, ImpressionCounts, Status, Tally, Trouble
 from bandit_worker.pipeline.formats.evidence import PAIRED_OUTCOME, Configure, Evidence, LearnerInput, Tick
 from bandit_worker.pipeline.formats.snapshot import SHARD, Snapshot
@@ -28,6 +24,7 @@ from bandit_worker.pipeline.learn.assessment import Assessment
 from bandit_worker.pipeline.learn.cells import Cells, cells_by_experiment
 from bandit_worker.pipeline.learn.clocks import EventClocks
 from bandit_worker.pipeline.learn.experiment import Experiment
+from bandit_worker.pipeline.learn.experiments import LiveExperiments
 from bandit_worker.pipeline.learn.pairs import count_pairs
 
 _INBOX_BYTES, _MESSAGE_BYTES = 32 << 20, 2048
@@ -53,29 +50,25 @@ class Learner:
 
     def __init__(self, shards: int, snapshot: Snapshot | None = None) -> None:
         self._state = snapshot or _empty_snapshot(shards)
-        self._experiments = defaultdict(
-            Experiment, {name: Experiment(each) for name, each in self._state.experiments.items()}
-        )
         self._clocks = EventClocks(self._state)
+        self.experiments = LiveExperiments(self._state.experiments, self._clocks)
+        self._archived: list[tuple[str, Experiment]] = []
         self._inbox: list[Evidence] = []
         self._inbox_bytes = 0
         self._arm_names: dict[int, tuple[str, str]] = {}
         self.changed: set[str] = set()
-        """Experiments whose policy may differ since the caller last emptied this."""
+        """Experiments whose policy may differ, or be gone, since the caller last emptied this."""
         self.has_news = False
         """Whether anything but ticks has arrived since the last tick."""
         self._is_shard_complete: dict[int, bool] = {}
-        self.fresh_starts: list[tuple[str, Change]] = []
-        """The experiments whose model a change started afresh, since the caller last emptied this."""
         self.stops: list[str] = []
         """A sentence for each arm that a guardrail stopped, since the caller last emptied this."""
-        self._guarded: set[str] = set()
-        self._failures: dict[str, str] = {}
+        self._failures = self.experiments.failures
         self._policies = BUILT_IN_CLASSES
         self.observer: Callable[[str, Cells], None] | None = None
         """Is shown each experiment's evidence as it is learned."""
         self._index_arms()
-        self._apply_settings(before={})
+        self._apply_settings()
 
     @property
     def is_input_complete(self) -> bool:
@@ -104,13 +97,15 @@ class Learner:
         if isinstance(record, Tick):
             self._learn_inbox()
             self._enforce_guardrails()
+            self._archived += (silent := self.experiments.take_silent()).items()
+            self.changed.update(silent)
             state.version_base = max(state.version_base, record.least_version - state.offset)
             self.has_news = False
         elif isinstance(record, Configure):
             if record.revision >= state.configured.revision:
                 self._learn_inbox()
-                before, state.configured = state.configured.experiments, record
-                self._apply_settings(before)
+                state.configured = record
+                self._apply_settings()
         # Any other evidence is a repeat, or follows a lost write, after which its shard starts again.
         elif isinstance(record, Evidence) and record.offset == state.shards[record.shard]["next_offset"]:
             self._receive(record)
@@ -121,7 +116,19 @@ class Learner:
 
     def assessment(self, name: str) -> Assessment | None:
         """As of the last tick. None if the experiment is not configured or has no arm to serve."""
-        experiment = self._experiments.get(name)
+        return self._assess(self.experiments.get(name))
+
+    def take_archived(self, published_at: datetime) -> list[Policy]:
+        """The last policies of those that have ended since the last call. Store them before a snapshot."""
+        archived, self._archived, policies = self._archived, [], []
+        for name, experiment in archived:
+            with suppress(Exception):  # a model that fails has no results
+                if assessment := self._assess(experiment):
+                    policy = assessment.policy(name, self.version, published_at)
+                    policies.append(policy.model_copy(update={"state": "archived"}))
+        return policies
+
+    def _assess(self, experiment: Experiment | None) -> Assessment | None:
         if experiment is None or experiment.settings is None or not experiment.served.any():
             return None
         settings, state = experiment.settings, self._state
@@ -153,9 +160,9 @@ class Learner:
             ],
         )
 
-    def status(self, names: Iterable[str], policy_of: Callable[[str], Policy | None]) -> Status:
-        policies = [self.in_isolation(name, partial(policy_of, name)) for name in names]
-        return Status.of(list(filter(None, policies)), self.tally())
+    def status(self, policy_of: Callable[[str], Policy | None], archived: Iterable[Policy] = ()) -> Status:
+        policies = [self.in_isolation(name, partial(policy_of, name)) for name in self.experiments]
+        return Status.of([*filter(None, policies), *archived], self.tally())
 
     def in_isolation(self, name: str, work: Callable[[], _Result]) -> _Result | None:
         """An error in one experiment's model becomes a trouble, until it has a result again."""
@@ -179,7 +186,7 @@ class Learner:
     def snapshot(self) -> Snapshot:
         """Shares memory with the learner: encode it before applying more."""
         self._learn_inbox()
-        self._state.experiments = {name: each.state for name, each in self._experiments.items()}
+        self._state.experiments = {name: each.state for name, each in self.experiments.items()}
         return self._state
 
     def hand_over(self, shards: int) -> Snapshot:
@@ -208,46 +215,16 @@ class Learner:
 
     def _enforce_guardrails(self) -> None:
         """Only at ticks, which are in the log, so that every worker stops the same arms."""
-        for name in sorted(self._guarded & self.changed):
-            stops = self._experiments[name].enforce_guardrails(self.click_clock, self._state.max_event_time)
+        for name in sorted(self.experiments.guarded & self.changed):
+            stops = self.experiments[name].enforce_guardrails(self.click_clock, self._state.max_event_time)
             self.stops += (
                 f"{name}: A guardrail stopped {arm!r}. {each.reason}" for arm, each in stops.items()
             )
 
-    def _apply_settings(self, before: dict[str, str]) -> None:
-        stored = self._state.configured.experiments
-        for name in before | stored:
-            if stored.get(name) != before.get(name):
-                self._configure(name, stored.get(name))
-                self.changed.add(name)
-                self.has_news = True
-
-    def _configure(self, name: str, stored: str | None) -> None:
-        experiment, now = self._experiments[name], self._state.max_event_time
-        self._failures.pop(name, None)
-        self._guarded.discard(name)
-        try:
-            settings = None if stored is None else ExperimentConfig.model_validate_json(stored)
-            self.fresh_starts += ((name, change) for change in experiment.configure(settings, now))
-            if settings and any(each.is_guardrail for each in settings.watch.values()):
-                self._guarded.add(name)
-        except ValidationError as error:
-            experiment.configure(None, now)
-            self._failures[name] = (
-                f"The settings of {name!r} are from a newer release ({describe_problems(error)}), so its "
-                "last policy stays while its counts go on. Upgrade every worker."
-            )
-
-    def _free_removed(self, arms: int, busy: str) -> int:
-        """Free that many arms from experiments that the config no longer has, the longest silent first."""
-        configured, experiments, freed = self._state.configured.experiments, self._experiments, 0
-        removed = [name for name in experiments if name not in configured and name != busy]
-        for name in sorted(
-            removed, key=lambda name: experiments[name].state.arms["last_seen"].max(initial=NEVER)
-        ):
-            if freed < arms:
-                freed += len(experiments.pop(name))
-        return freed
+    def _apply_settings(self) -> None:
+        if changed := self.experiments.configure(self._state.configured.experiments):
+            self.changed.update(changed)
+            self.has_news = True
 
     def _learn_inbox(self) -> None:
         """Move the inbox into the experiments. Evidence waits there because one large step is cheaper."""
@@ -257,40 +234,50 @@ class Learner:
         if paired := [each.paired for each in inbox if len(each.paired)]:
             state.pairs = count_pairs(state.pairs, concatenate(paired, PAIRED_OUTCOME), state.counts[CLICKS])
         earliest = self._clocks.advance()
-        spare_arms = MAX_ARMS_IN_ALL - sum(map(len, self._experiments.values()))
-        for name, cells in cells_by_experiment(inbox, self._arm_names):
-            if name is None:  # clicks on evicted arms
-                state.untracked_events += int(cells.clicks["clicks"].sum())
-                continue
-            if self.observer:
-                self.observer(name, cells)
-            experiment = self._experiments[name]
-            if spare_arms < len(cells.names):
-                spare_arms += self._free_removed(
-                    len(set(cells.names) - set(experiment.state.names)) - spare_arms, name
+        by_name, experiments = dict(cells_by_experiment(inbox, self._arm_names)), self.experiments
+        new = {
+            name: int(cells.impressions["impressions"].sum())
+            for name, cells in by_name.items()
+            if name is not None and name not in experiments and len(cells.impressions)
+        }
+        state.untracked_events += experiments.start(new) if new else 0
+        for name, cells in by_name.items():
+            if name is not None and name in experiments:
+                self._learn(name, cells)
+            elif name is None or len(cells.impressions):  # else its clicks come after it was archived
+                state.untracked_events += int(
+                    cells.impressions["impressions"].sum() + cells.clicks["clicks"].sum()
                 )
-            arms_before = len(experiment)
-            untracked, samples = experiment.add(
-                cells, state.max_event_time, self.click_clock, max(spare_arms, 0)
-            )
-            if len(samples.rows):
-                self.in_isolation(
-                    name, partial(experiment.learn_contexts, samples, state.max_event_time, self.click_clock)
-                )
-            state.untracked_events += untracked
-            spare_arms -= len(experiment) - arms_before
-            self.changed.add(name)
+        self.changed.update(experiments.evicted)
+        experiments.evicted.clear()
         if earliest:
-            quiet = self._experiments.keys() - self.changed
-            self.changed.update(
-                name for name in quiet if self._experiments[name].depends_on_clocks(*earliest)
-            )
+            quiet = experiments.keys() - self.changed
+            self.changed.update(name for name in quiet if self.experiments[name].depends_on_clocks(*earliest))
         if len(self._arm_names) > 2 * MAX_ARMS_IN_ALL:
             self._index_arms()
+
+    def _learn(self, name: str, cells: Cells) -> None:
+        state, experiments, experiment = self._state, self.experiments, self.experiments[name]
+        if self.observer:
+            self.observer(name, cells)
+        if (over := experiments.arms + len(cells.names) - MAX_ARMS_IN_ALL) > 0:
+            state.untracked_events += experiments.free_arms(
+                over - len(set(cells.names) & set(experiment.state.names)), name
+            )
+        spare_arms, arms_before = max(MAX_ARMS_IN_ALL - experiments.arms, 0), len(experiment)
+        untracked, samples = experiment.add(cells, state.max_event_time, self.click_clock, spare_arms)
+        if len(samples.rows):
+            self.in_isolation(
+                name, partial(experiment.learn_contexts, samples, state.max_event_time, self.click_clock)
+            )
+        state.untracked_events += untracked
+        experiments.arms += len(experiment) - arms_before
+        experiments.note_traffic(name)
+        self.changed.add(name)
 
     def _index_arms(self) -> None:
         self._arm_names = {
             key: (name, arm)
-            for name, experiment in self._experiments.items()
+            for name, experiment in self.experiments.items()
             for key, arm in zip(experiment.state.arms["key"].tolist(), experiment.state.names, strict=True)
         }

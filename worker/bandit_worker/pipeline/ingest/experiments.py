@@ -1,0 +1,60 @@
+"""What the fast path must know of each experiment."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from bandit_worker.columns.hashing import hash_text
+from bandit_worker.columns.kernel import table_type
+from bandit_worker.config import Config
+from bandit_worker.config.templates import is_template, table_of
+from bandit_worker.core.limits import MAX_EXPERIMENTS
+from bandit_worker.pipeline.formats.shuffle import Rule
+from bandit_worker.pipeline.ingest.features import FeatureTables
+
+_RULE = table_type("key", "window", "reward_code", "watch", "features_key", "first_feature", "features")
+
+
+class Experiments:
+    """The config's experiments and those seen of its templates, sorted by the hash of their names."""
+
+    def __init__(self, config: Config) -> None:
+        self.names = sorted(config.experiments, key=hash_text)
+        self.settings = [config.experiments[name] for name in self.names]
+        self.features, self.rules = FeatureTables(self.settings), np.empty(len(self.names), _RULE)
+        first_feature = 0
+        for index, (name, each) in enumerate(zip(self.names, self.settings, strict=True)):
+            rule = Rule.of(each)
+            join_rule = (hash_text(name), rule.window, rule.reward_code, rule.watch)
+            self.rules[index] = (*join_rule, each.features_key, first_feature, len(each.used_features))
+            first_feature += len(each.used_features)
+        self.context_width = int((self.rules["features"] + 1)[self.rules["features_key"] > 0].max(initial=0))
+        self._templates = {name: self.rules[at] for at, name in enumerate(self.names) if is_template(name)}
+        self._configured, self.untagged_name = self.rules, config.untagged_experiment
+        self.add([])
+
+    @property
+    def has_templates(self) -> bool:
+        return bool(self._templates)
+
+    @property
+    def untagged(self) -> int:
+        return (
+            int(self.rules["key"].searchsorted(hash_text(self.untagged_name))) if self.untagged_name else -1
+        )
+
+    def add(self, names: Iterable[str]) -> None:
+        """Give those that match a template its rule."""
+        tables = ((name, table_of(name, self._templates)) for name in (*names, self.untagged_name) if name)
+        new = np.array(
+            [(hash_text(name), *self._templates[table].tolist()[1:]) for name, table in tables if table],
+            _RULE,
+        )
+        new = np.unique(new[~np.isin(new["key"], self.rules["key"])])
+        self.rules = np.insert(self.rules, self.rules["key"].searchsorted(new["key"]), new)
+
+    def forget_old(self) -> None:
+        """Those that are still live will be added again."""
+        if len(self.rules) > len(self._configured) + 2 * MAX_EXPERIMENTS:
+            self.rules = self._configured
+            self.add([])
