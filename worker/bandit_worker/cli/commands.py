@@ -88,7 +88,7 @@ def check(config: Path) -> int:
 
 def status(config: Path, json: bool) -> None:
     """Show the current policies and counts."""
-    from bandit_worker.cli.text import print_status
+    from bandit_worker.cli.status import print_status
     from bandit_worker.config import Config
     from bandit_worker.log.kafka.store import KafkaStore
     from bandit_worker.worker.status import read_status

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from bandit_worker.cli.outputs import check_writable
 from bandit_worker.cli.progress import ProgressDisplay
-from bandit_worker.cli.text import print_status, printable
+from bandit_worker.cli.status import print_status
+from bandit_worker.cli.text import printable
 from bandit_worker.config import Config
 from bandit_worker.offline.recordings.deploy import check_deployable, deploy_replay
 from bandit_worker.offline.recordings.folder import open_recording

@@ -9,6 +9,9 @@ from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.messages.model import ContextModel
 from bandit_worker.messages.versioned import Model, Versioned
 
+# As the alert BanditCrossovers has them. A few are usual, as when the store of assignments is briefly away.
+_ALARMING_CROSSOVERS, _ALARMING_CROSSOVER_RATIO = 20, 0.05
+
 
 class BetaPosterior(Model):
     """A click rate."""
@@ -109,6 +112,13 @@ class Comparison(Model):
     significant: bool
 
 
+class Guardrail(Model):
+    """The bounds on a watched metric's lift, beyond which an arm is stopped."""
+
+    min_lift: float | None = None
+    max_lift: float | None = None
+
+
 class Gain(Model):
     """What the traffic has earned over an even split among the live arms, by the model's estimates."""
 
@@ -150,6 +160,8 @@ class Policy(Versioned):
     goal: str = CLICK_METRIC
     control: str | None = None
     comparisons: list[Comparison] = Field(default_factory=list)
+    guardrails: dict[str, Guardrail] = Field(default_factory=dict)
+    """For each watched metric that has one."""
     crossovers: int = 0
     """Of all arms."""
     has_data: bool = True
@@ -175,11 +187,41 @@ class Policy(Versioned):
     discarded_events: int = 0
     """Accepted events that the model did not learn from, since they were read under other settings."""
 
+    @property
+    def watched(self) -> list[str]:
+        return list(self.arms[0].metrics) if self.arms else []
+
+    @property
+    def stopped_arms(self) -> list[ArmPolicy]:
+        return [arm for arm in self.arms if arm.status == "stopped"]
+
+    @property
+    def crossover_ratio(self) -> float | None:
+        """Crossovers for each unit that should have stayed: those of an arm with no weight must leave it."""
+        if self.attribution != "unit" or not self.sticky:
+            return None
+        served = [arm for arm in self.arms if arm.weight > 0]
+        return sum(arm.crossovers for arm in served) / max(sum(arm.impressions for arm in served), 1)
+
     def warnings(self) -> list[str]:
-        return [
+        found = [
             f"{self.experiment!r} cannot use the feature {each.name!r} in {each.unusable_share:.0%} of "
             f"recent impressions. So far {each.absent:,} lacked it, and {each.unknown:,} had a category "
             "that is not listed. `bandit-worker check` shows what the events hold."
             for each in self.features
             if each.unusable_share > 0.5
         ]
+        if stopped := self.stopped_arms:
+            others = f" and {len(stopped) - 1:,} more arms" if len(stopped) > 1 else ""
+            found.append(
+                f"A guardrail has stopped {stopped[0].arm!r}{others} in {self.experiment!r}. To accept that, "
+                "list the arm in `disabled`. To serve it again, loosen the guardrail."
+            )
+        ratio = self.crossover_ratio or 0
+        if ratio > _ALARMING_CROSSOVER_RATIO and self.crossovers >= _ALARMING_CROSSOVERS:
+            found.append(
+                f"The units of {self.experiment!r} do not stay on their arms: there are {100 * ratio:,.0f} "
+                "crossovers for each 100 units, which makes the arms look more alike than they are. Check "
+                "that every process that selects has the same `[assignments]`, and can reach it."
+            )
+        return found

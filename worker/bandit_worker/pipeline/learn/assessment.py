@@ -19,7 +19,7 @@ from bandit_worker.columns.kernel import Floats
 from bandit_worker.config.experiment import REWARD_RANGES
 from bandit_worker.core.units import NEVER, SECOND
 from bandit_worker.decision.scoring import DRAWS
-from bandit_worker.messages.policy import ArmPolicy, Comparison, Gain, Lift, Policy
+from bandit_worker.messages.policy import ArmPolicy, Comparison, Gain, Guardrail, Lift, Policy
 from bandit_worker.messages.report import Report
 from bandit_worker.pipeline.formats.snapshot import IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS
 from bandit_worker.pipeline.learn import comparisons, lifecycle
@@ -77,6 +77,11 @@ class Assessment:
             goal=self._settings.goal,
             control=self._settings.control_arm,
             comparisons=self._comparisons(order),
+            guardrails={
+                metric: Guardrail(min_lift=each.min_lift, max_lift=each.max_lift)
+                for metric, each in self._settings.watch.items()
+                if each.is_guardrail
+            },
             crossovers=int(state.arms["crossovers"].sum()),
             has_data=bool(self._candidates.observations.squares[:, self._candidates.columns].any()),
             estimated_regret=regret,

@@ -1,0 +1,222 @@
+"""What `status` and `replay` print."""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from heapq import nlargest
+
+from bandit_worker.cli.text import print_table, say
+from bandit_worker.core.outcomes import OUTCOMES
+from bandit_worker.messages.events import CLICK_METRIC
+from bandit_worker.messages.policy import ArmPolicy, Guardrail, Policy
+from bandit_worker.messages.status import Status
+from bandit_worker.worker.monitoring.readings import UNKNOWN, Reading, caveats, readings
+
+_MOST_ARMS, _MOST_WATCHED_ARMS, _MOST_STOPS = 20, 5, 5
+_MOST_COMPARISONS, _MOST_PLAIN_COMPARISONS = 15, 3
+_MOST_DECIMALS = 9
+
+
+def print_status(status: Status, as_json: bool) -> None:
+    if as_json:
+        print(status.model_dump_json(ensure_ascii=True))
+    else:
+        for policy in status.policies:
+            _print_policy(policy)
+        if not status.policies:
+            say("No experiment has a policy yet.", "")
+        names = ("read", *OUTCOMES)
+        totals = {stream: {name: f"{count:,}" for name, count in counts} for stream, counts in status.events}
+        rows = [[stream, *(each.get(name, "") for name in names)] for stream, each in totals.items()]
+        print_table(["", *names], *rows)
+        if any(policy.attribution == "unit" for policy in status.policies):
+            say("By unit, a later exposure is a duplicate, and a click outside every test ends as an orphan.")
+    for warning in status.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def _print_policy(policy: Policy) -> None:
+    say(_heading(policy), style="bold")
+    _print_arms(policy)
+    read = readings(policy)
+    is_plain = policy.attribution != "unit" and not policy.watched
+    if policy.watched:
+        _print_watched(policy)
+    if read and not is_plain:
+        say("")
+    _print_comparisons(policy, read, is_plain)
+    if not is_plain:
+        say("")
+    conclusions = ["No data yet: no reward has been learned from."]
+    if policy.has_data:
+        conclusions = [*_verdict(policy, read), *_earnings(policy)]
+    say(*_stops(policy), *conclusions, *_omissions(policy), "")
+
+
+def _heading(policy: Policy) -> str:
+    parts = [policy.policy, f"version {policy.version}"]
+    if policy.state != "learning":
+        parts.append(policy.state)
+    if policy.attribution == "unit":
+        parts.append("by unit")
+    if policy.goal != CLICK_METRIC:
+        parts.append(f"goal {policy.goal}")
+    if policy.has_data:
+        interval = policy.regret_interval and " (90% interval {:,.1f} to {:,.1f})".format(
+            *policy.regret_interval
+        )
+        parts.append(f"estimated regret {policy.estimated_regret:,.1f}{interval or ''}")
+    return f"{policy.experiment}: {', '.join(parts)}"
+
+
+def _leading(policy: Policy, most: int) -> list[ArmPolicy]:
+    """By weight. The control and a few stopped arms are never left out, since other lines name them."""
+    stopped = [arm.arm for arm in policy.stopped_arms[: most // 4]]
+    named = {policy.control, policy.verdict and policy.verdict.leader, *stopped}
+    arms = nlargest(most, policy.arms, key=lambda arm: (arm.arm in named, arm.weight, arm.impressions))
+    return sorted(arms, key=lambda arm: (-arm.weight, -arm.impressions))
+
+
+def _print_arms(policy: Policy) -> None:
+    arms, is_by_unit = _leading(policy, _MOST_ARMS), policy.attribution == "unit"
+    columns = {
+        "arm": [arm.arm for arm in arms],
+        "weight": [f"{arm.weight:.1%}" for arm in arms],
+        "units" if is_by_unit else "impressions": [f"{arm.impressions:,}" for arm in arms],
+        "clicks" if policy.goal == CLICK_METRIC else "events": [f"{arm.clicks:,}" for arm in arms],
+    }
+    if any(arm.posterior.family != "beta" or arm.reward != arm.clicks for arm in arms):
+        columns["reward"] = _totals([arm.reward for arm in arms])
+    mean = _format_of_means(arms) if arms else str
+    estimates = {
+        "mean": [mean(arm.mean) for arm in arms],
+        "95% interval": [" to ".join(map(mean, arm.interval)) for arm in arms],
+        "P(best)": [f"{arm.p_best:.1%}" for arm in arms],
+    }
+    columns |= estimates if policy.has_data else {name: ["-"] * len(arms) for name in estimates}
+    columns["status"] = [arm.status for arm in arms]
+    print_table(list(columns), *zip(*columns.values(), strict=True))
+    if len(policy.arms) > len(arms):
+        say(f"and {len(policy.arms) - len(arms):,} more arms, which --json lists")
+
+
+def _format_of_means(arms: list[ArmPolicy]) -> Callable[[float], str]:
+    """Three digits of the largest mean, or as many as give two of the narrowest interval's width."""
+    largest = max(abs(arm.mean) for arm in arms) or 1
+    narrowest = min(max(arm.interval[1] - arm.interval[0], largest / 1e6) for arm in arms)
+    decimals = max(2 - math.floor(math.log10(largest)), 1 - math.floor(math.log10(narrowest)), 0)
+    return lambda value: f"{value:,.{decimals}f}" if decimals <= _MOST_DECIMALS else f"{value:.4g}"
+
+
+def _totals(values: list[float]) -> list[str]:
+    if all(value == round(value) for value in values):
+        return [f"{value:,.0f}" for value in values]
+    return [f"{value:,.2f}" if max(map(abs, values)) >= 10 else f"{value:.4g}" for value in values]
+
+
+def _print_watched(policy: Policy) -> None:
+    arms = _leading(policy, _MOST_WATCHED_ARMS)
+    rows = ([name, *_totals([arm.metrics[name].reward for arm in arms])] for name in policy.watched)
+    say("")
+    print_table(["watched totals", *(arm.arm for arm in arms)], *rows)
+
+
+def _print_comparisons(policy: Policy, read: list[Reading], is_plain: bool) -> None:
+    if is_plain:
+        shown = [each for each in read if each.result != UNKNOWN][:_MOST_PLAIN_COMPARISONS]
+    else:
+        shown = read[:_MOST_COMPARISONS]
+    if shown:
+        columns = {f"against {policy.control}": [each.arm for each in shown]}
+        if not is_plain:
+            columns["metric"] = [each.metric for each in shown]
+        columns["lift"] = ["-" if each.lift is None else f"{each.lift:+,.1%}" for each in shown]
+        columns["95% interval"] = [
+            "{:+,.1%} to {:+,.1%}".format(*each.interval) if each.interval else "-" for each in shown
+        ]
+        columns["result"] = [each.result for each in shown]
+        if policy.guardrails:
+            columns["guardrail"] = [
+                f"{_bounds(policy.guardrails[each.metric])}: {each.guardrail}" if each.guardrail else ""
+                for each in shown
+            ]
+        print_table(list(columns), *zip(*columns.values(), strict=True))
+    rest = read[len(shown) :]
+    if rest and is_plain and rest[0].result == UNKNOWN:
+        subject = rest[0].arm if len(rest) == 1 else f"any {'other ' if shown else ''}arm"
+        say(f"Cannot tell yet whether {subject} is better or worse than {policy.control}, the control.")
+    elif rest:
+        counts = ", ".join(f"{count:,} {result}" for result, count in Counter(r.result for r in rest).items())
+        say(f"and {len(rest):,} more comparisons ({counts}); --json has the figures")
+
+
+def _bounds(guardrail: Guardrail) -> str:
+    least, most = (
+        None if each is None else f"{100 * each:+g}%" for each in (guardrail.min_lift, guardrail.max_lift)
+    )
+    return f"{least} to {most}" if least and most else f"min {least}" if least else f"max {most}"
+
+
+def _stops(policy: Policy) -> Iterator[str]:
+    stopped = policy.stopped_arms
+    for arm in stopped[:_MOST_STOPS]:
+        yield f"Stopped: {arm.arm}. {arm.reason}"
+    if len(stopped) > _MOST_STOPS:
+        yield f"and {len(stopped) - _MOST_STOPS:,} more stopped arms, which --json lists"
+
+
+def _verdict(policy: Policy, read: list[Reading]) -> Iterator[str]:
+    if (verdict := policy.verdict) and sum(arm.weight > 0 for arm in policy.arms) > 1:
+        leader = next(arm for arm in policy.arms if arm.arm == verdict.leader)
+        loss = (
+            f"{verdict.expected_loss / abs(leader.mean):.2%}"
+            if verdict.expected_loss < abs(leader.mean)
+            else f"{verdict.expected_loss:.3g} for each {policy.attribution}"
+        )
+        opening = (
+            f"Decided: choosing {leader.arm}" if verdict.decided else f"Undecided: choosing {leader.arm} now"
+        )
+        best = "the best arm that is served" if any(not arm.weight for arm in policy.arms) else "the best arm"
+        yield " ".join([f"{opening} is expected to lose {loss} against {best}.", *caveats(policy, read)])
+
+
+def _earnings(policy: Policy) -> Iterator[str]:
+    if (gain := policy.gain) and len(policy.arms) > 1:
+        low, high = gain.interval
+        size = max(abs(low), abs(high))
+        amount = "{:+,.0f}".format if size >= 20 else "{:+.2g}".format
+        share = "" if gain.relative is None else f" ({gain.relative:+.1%})"
+        is_counted = all(arm.posterior.family != "student-t" for arm in policy.arms)
+        what = f"in {policy.goal}" if policy.goal != CLICK_METRIC else "clicks" if is_counted else "in reward"
+        how = "earned more" if low > 0 else "earned less" if high < 0 else "not clearly earned more or less"
+        yield (
+            f"The bandit has {how} than an even split: about {amount(gain.reward)} {what}{share}, "
+            f"95% interval {amount(low)} to {amount(high)}."
+        )
+    if lift := policy.lift:
+        share = f" ({lift.difference / lift.holdout_mean:+.1%})" if lift.holdout_mean > 0 else ""
+        low, high = lift.interval
+        yield (
+            f"Lift over an even split, as the holdout measures it: {lift.difference:+.3g} for each "
+            f"{policy.attribution}{share}, 95% interval {low:+.3g} to {high:+.3g}."
+        )
+
+
+def _omissions(policy: Policy) -> Iterator[str]:
+    """What the model does not see."""
+    if policy.attribution == "unit":
+        yield f"Crossovers, in which a unit was shown another arm than its first: {policy.crossovers:,}."
+    if capped := [arm for arm in policy.arms if arm.discounted_reward]:
+        most = max(capped, key=lambda arm: abs(arm.discounted_reward))
+        others = f", and some of {len(capped) - 1:,} more arms'" if len(capped) > 1 else ""
+        amount = f"{most.discounted_reward:,.6g} of {most.arm}'s reward"
+        yield f"Over the cap, and not learned from: {amount}{others}."
+    for each in policy.features:
+        if each.absent or each.unknown:
+            yield (
+                f"The feature {each.name} was absent from {each.absent:,} impressions, and had a category "
+                f"that is not listed in {each.unknown:,}."
+            )
+    if policy.discarded_events:
+        yield f"{policy.discarded_events:,} events were read under earlier settings, and not learned from."
