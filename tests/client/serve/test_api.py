@@ -1,16 +1,21 @@
 """`serve`, on a real broker."""
 
+import asyncio
 import json
 import socket
 import time
 from http.client import HTTPResponse
 
 import jsonschema
+import pytest
 
+from bandit_worker import Config, Selector
+from bandit_worker.client.serve.api import create_app
+from bandit_worker.client.serve.decisions import Decisions
 from bandit_worker.log.kafka.local import free_ports
 from bandit_worker.log.kafka.topics import TopicPlan, create_topics
 from tests.support.deployment import cli, eventually
-from tests.support.serving import CONTEXTUAL, accepted, request, serving
+from tests.support.serving import CONTEXTUAL, accepted, call, request, serving
 
 
 def test_serve_decides_takes_rewards_and_refuses_bad_requests(deploy):
@@ -109,3 +114,19 @@ def test_serve_needs_a_token_off_loopback_and_then_checks_it(deploy):
             for each in ("", "Bearer open", "Bearer open sesame")
         ] == [401, 401, 200]
         assert request(port, "/policies/x")[0] == request(port, "/metrics")[0] == 401
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        ("/decide", {"unit": {}}, "unit"),
+        ("/decide", {"keep": []}, "keep"),
+        ("/reward", {"impression_id": [""]}, "impression_id"),
+        ("/ofrep/v1/evaluate/flags/x", {"context": {"eligible": [1.5]}}, "context.eligible.0"),
+    ],
+)
+def test_an_error_names_a_field_of_several_types_once_and_plainly(path, body, field):
+    app = create_app(Decisions(Config.from_table({"experiments": CONTEXTUAL}), Selector()), None, None)
+    problem = json.loads(asyncio.run(call(app, path, body))[1])
+    text = problem.get("detail") or problem["errorDetails"]
+    assert (text.partition(": ")[0], text.count(field), "[" in text) == (field, 1, False), text

@@ -16,6 +16,8 @@ from bandit_worker.core.errors import NoPolicyError, SelectionError
 from bandit_worker.core.limits import MAX_REQUEST_BYTES
 
 _JSON_TYPE = re.compile(rb"application/([^;]*\+)?json *(;|$)", re.IGNORECASE)
+# How pydantic names the member of a union that it tried.
+_UNION_MEMBER = re.compile(r"\.(function-\w+|list|literal)\[.*|(?<=\d)\.(bool|int)$")
 TOO_LARGE = f"The body is too large: it may have {MAX_REQUEST_BYTES:,} bytes."
 NOT_JSON = "Send a JSON object, with Content-Type: application/json."
 
@@ -32,9 +34,11 @@ def describe_error(error: RequestError) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
     if isinstance(error, ValidationError):
-        return 422, "; ".join(
-            f"{'.'.join(map(str, each['loc'])) or 'body':.80}: {each['msg']}" for each in error.errors()[:5]
-        )
+        by_field: dict[str, list[str]] = {}
+        for each in error.errors()[:5]:
+            name = _UNION_MEMBER.sub("", ".".join(map(str, each["loc"]))) or "body"
+            by_field.setdefault(name, []).append(each["msg"].removeprefix("Value error, "))
+        return 422, "; ".join(f"{name:.80}: {', or '.join(texts)}" for name, texts in by_field.items())
     return 404 if isinstance(error, NoPolicyError) else 422, str(error)
 
 
