@@ -1,8 +1,15 @@
+import asyncio
+import json
+
 import pytest
 
+from bandit_worker import Config, Selector
+from bandit_worker.client.serve.api import create_app
+from bandit_worker.client.serve.decisions import Decisions
 from bandit_worker.config.experiment import ExperimentConfig
 from tests.support.deployment import eventually
-from tests.support.serving import FLAGS, TOKEN, ask, request, sent, series
+from tests.support.events import settled
+from tests.support.serving import FLAGS, TOKEN, ask, call, request, sent, series
 
 ROUTE = "/ofrep/v1/evaluate/flags"
 
@@ -90,3 +97,15 @@ def test_how_arms_are_written_does_not_make_another_config():
     typed, named = (ExperimentConfig(arms=arms) for arms in ([True, 7, "8"], ["true", "7", "8"]))
     assert (typed.typed_arms, named.typed_arms) == ({"true": True, "7": 7}, {})
     assert (typed, typed.model_dump_json()) == (named, named.model_dump_json())
+
+
+def test_a_templates_experiment_has_its_types_and_its_label_and_is_not_prefetched():
+    config = Config.from_table({"experiments": {"x*": {"arms": [7]}}})
+    decisions = Decisions(config, Selector([settled({"7": (1, 30)}).policy("x")]))
+    app = create_app(decisions, None, None)
+
+    def answer(path):
+        return json.loads(asyncio.run(call(app, path, {"context": {"send": False}}))[1])
+
+    assert (answer(f"{ROUTE}/x")["value"], decisions.counts, answer(ROUTE)) == (7, {"x*": 1}, {"flags": []})
+    assert "at most 256 characters" in answer(f"{ROUTE}/{'x' * 257}")["errorDetails"]

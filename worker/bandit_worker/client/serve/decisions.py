@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from bandit_worker.client.selector import Selector
 from bandit_worker.config import Config
-from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.config.templates import table_of
 from bandit_worker.messages.events import Impression, Name
 
 _Result = TypeVar("_Result")
@@ -36,12 +36,9 @@ class Decisions:
     def __init__(self, config: Config, selector: Selector) -> None:
         self.config, self.selector = config, selector
         self.counts = Counter(dict.fromkeys(config.experiments, 0))
-        """By the config's names, so that no request can add a series."""
+        """By the config's tables, so that no request can add a series."""
         may_block = selector.assignments and selector.assignments.is_remote
         self._threads = ThreadPoolExecutor(_STORE_THREADS, "bandit-assignments") if may_block else None
-
-    def settings(self, experiment: str) -> ExperimentConfig | None:
-        return self.config.experiments.get(self._listed_name(experiment))
 
     async def run(self, select: Callable[[], _Result], unit: object) -> _Result:
         """Only a unit is looked up in the assignment store. A thread would double the cost of the others."""
@@ -53,7 +50,4 @@ class Decisions:
         # The caller gets its answer even when the queue is full. The metrics show what was dropped.
         if send:
             self.selector.send(impressions)
-        self.counts[self._listed_name(experiment)] += 1
-
-    def _listed_name(self, experiment: str) -> str:
-        return experiment if experiment in self.config.experiments else _UNLISTED
+        self.counts[table_of(experiment, self.config.experiments) or _UNLISTED] += 1

@@ -4,11 +4,14 @@ from typing import Any
 
 from bandit_worker.config import Config
 from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.config.templates import is_template
 
 
 def examples_of(config: Config) -> dict[str, Any]:
     """None sends an impression, so trying them teaches the model nothing."""
-    names = sorted(config.experiments, key=lambda name: name != config.default_experiment)
+    names = sorted(
+        config.experiments, key=lambda name: (name != config.default_experiment, is_template(name))
+    )
     name, settings = names[0], config.experiments[names[0]]
     slate_name = next((each for each in names if not config.experiments[each].is_by_unit), name)
     decide, slate = _decision(config, name), _decision(config, slate_name)
@@ -16,7 +19,7 @@ def examples_of(config: Config) -> dict[str, Any]:
     options = {key: decide[key] for key in ("eligible", "keep") if key in decide}
     context = {"targetingKey": decide["unit"], **decide.get("context", {})}
     examples = {
-        "experiment": name,
+        "experiment": decide["experiment"],
         "decide": decide,
         "slate": slate | {"length": min(2, len(_arms(config.experiments[slate_name])))},
         "reward": {
@@ -41,7 +44,7 @@ def _decision(config: Config, name: str) -> dict[str, Any]:
     context = {feature: 1 if kind == "number" else kind[0] for feature, kind in settings.features.items()}
     needs_keep = settings.is_by_unit and settings.sticky and not config.assignments
     return {
-        "experiment": name,
+        "experiment": name.replace("*", "example"),
         "unit": "example",
         **({"context": context} if context else {}),
         **({} if settings.arms else {"eligible": _arms(settings)}),

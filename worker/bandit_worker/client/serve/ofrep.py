@@ -7,8 +7,9 @@ from starlette.responses import Response
 
 from bandit_worker.client.serve.decisions import Decisions, MayKeep
 from bandit_worker.client.serve.endpoints import Endpoint, RequestError, describe_error, json_response
+from bandit_worker.config.templates import is_template
 from bandit_worker.core.errors import NoPolicyError, SelectionError
-from bandit_worker.core.limits import MAX_ARMS
+from bandit_worker.core.limits import MAX_ARMS, MAX_NAME_LENGTH
 from bandit_worker.messages.events import Impression, Name, UnitId, as_name
 
 _FLAGS = "/ofrep/v1/evaluate/flags"
@@ -81,8 +82,12 @@ class BulkEvaluation(BaseModel):
 
 
 def ofrep_endpoints(decisions: Decisions) -> list[Endpoint]:
+    named = [table for table in decisions.config.experiments if not is_template(table)]
+
     def select(experiment: str, context: EvaluationContext, is_shown: bool) -> Impression:
-        settings = decisions.settings(experiment)
+        if len(experiment) > MAX_NAME_LENGTH:
+            raise NoPolicyError(f"An experiment's name has at most {MAX_NAME_LENGTH} characters.")
+        settings = decisions.config.settings_of(experiment)
         if settings and settings.is_by_unit and context.targeting_key is None:
             raise _FlagError(
                 "TARGETING_KEY_MISSING", f"{experiment!r} attributes by unit. Send a targetingKey."
@@ -107,7 +112,7 @@ def ofrep_endpoints(decisions: Decisions) -> list[Endpoint]:
         experiment: str, context: EvaluationContext, shown: Impression, has_id: bool
     ) -> FlagEvaluation:
         # A provider refuses a value of another type than the caller asked for.
-        settings = decisions.settings(experiment)
+        settings = decisions.config.settings_of(experiment)
         value = settings.typed_arms.get(shown.arm, shown.arm) if settings else shown.arm
         if not (settings and settings.arms):
             value = next((arm for arm in context.eligible or () if as_name(arm) == shown.arm), value)
@@ -138,14 +143,12 @@ def ofrep_endpoints(decisions: Decisions) -> list[Endpoint]:
             return FlagFailure.of(error, experiment)[1]
 
     async def evaluate_flags(request: EvaluationRequest) -> Response:
-        """The arm that each of the config's experiments would choose now, for a provider that prefetches.
+        """The arm that each experiment that the config names would choose now, for a provider that prefetches.
 
         It sends no impression and stores no assignment. Evaluate the single flag to count a showing.
         """
         context = request.context or EvaluationContext()
-        flags = await decisions.run(
-            lambda: [preview(name, context) for name in decisions.config.experiments], context.targeting_key
-        )
+        flags = await decisions.run(lambda: [preview(name, context) for name in named], context.targeting_key)
         return json_response(BulkEvaluation(flags=flags))
 
     errors = {
