@@ -143,7 +143,7 @@ def ofrep_endpoints(decisions: Decisions) -> list[Endpoint]:
             return FlagFailure.of(error, experiment)[1]
 
     async def evaluate_flags(request: EvaluationRequest) -> Response:
-        """The arm that each experiment that the config names would choose now, for a provider that prefetches.
+        """What each experiment that the config names would choose now, for a provider that prefetches.
 
         It sends no impression and stores no assignment. Evaluate the single flag to count a showing.
         """
