@@ -211,7 +211,18 @@ def _omissions(policy: Policy) -> Iterator[str]:
         most = max(capped, key=lambda arm: abs(arm.discounted_reward))
         others = f", and some of {len(capped) - 1:,} more arms'" if len(capped) > 1 else ""
         amount = f"{most.discounted_reward:,.6g} of {most.arm}'s reward"
-        yield f"Over the cap, and not learned from: {amount}{others}."
+        is_all_capped = not any(arm.discounted_impressions for arm in policy.arms)
+        yield f"{'Over the cap' if is_all_capped else 'Discounted'}, and not learned from: {amount}{others}."
+    if left_out := [arm for arm in policy.arms if arm.discounted_impressions]:
+        most = max(left_out, key=lambda arm: arm.discounted_impressions)
+        total = sum(arm.discounted_impressions for arm in left_out)
+        whose = (
+            "units came back to a kept arm"
+            if policy.attribution == "unit"
+            else "impressions were of outlying units, such as bots"
+        )
+        largest = f"{most.arm} had {most.discounted_impressions:,} of them"
+        yield f"{total:,} {whose}, and were not learned from. {largest}."
     for each in policy.features:
         if each.absent or each.unknown:
             yield (

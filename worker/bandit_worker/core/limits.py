@@ -19,6 +19,10 @@ MAX_REWARD = 1e30  # sums of squares stay finite
 MAX_WINDOW_DAYS = 30
 MAX_WATCHED_METRICS = 20  # in one experiment
 MAX_WINDOWS_PER_UNIT = 10_000  # held at once, in all experiments
+MAX_UNIT_TALLIES = 1 << 16  # of a unit on an arm, in all experiments
+MAX_POOLS = 200_000  # of an arm's traffic for a metric, which units are compared with
+MAX_DISCOUNTED_UNITS = 100_000
+MAX_TRACE_BYTES = 16 << 20  # of recent events, which can be withdrawn if their unit is discounted
 MAX_MISDATED_RUN = 127  # rows in a row, in one partition
 
 CONFIG_WAIT = 10 * MINUTE  # for an impression's experiment to be added

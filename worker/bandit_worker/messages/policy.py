@@ -66,8 +66,10 @@ class ArmPolicy(Model):
     """For each watched metric."""
     crossovers: int = 0
     """Exposures to another arm, of this arm's units, within their windows."""
+    discounted_impressions: int = 0
+    """Those that taught nothing: of outlying units such as bots, or of units that came back to a kept arm."""
     discounted_reward: float = 0.0
-    """The part of `reward` that was over the cap, and taught nothing."""
+    """The part of `reward` that taught nothing: theirs, and what was over the cap."""
     mean: float
     """The posterior mean of the reward for one impression."""
     interval: tuple[float, float]

@@ -3,7 +3,7 @@
 import msgspec
 import numpy as np
 
-from bandit_worker.columns.kernel import Floats, Table, table_type
+from bandit_worker.columns.kernel import Floats, Ints, Table, table_type
 from bandit_worker.core.units import MILLISECOND
 from bandit_worker.pipeline.formats.envelope import Format, with_columns
 from bandit_worker.pipeline.formats.inputs import inputs_from_version_1
@@ -52,6 +52,8 @@ class Entries(msgspec.Struct):
     table: Table
     placements: Table
     contexts: Floats
+    units: Ints = msgspec.field(default_factory=lambda: np.empty(0, np.int64))
+    """Empty unless an event has had one."""
 
 
 ENTRIES = Format[Entries]("entries", Entries)

@@ -1,10 +1,12 @@
 """From the join to the learner: sums of what was accepted, and the records that steer learning."""
 
 import math
+from collections.abc import Callable
 
 import msgspec
 import numpy as np
 
+from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, combine
 from bandit_worker.columns.kernel import (
     Bools,
     Floats,
@@ -39,12 +41,24 @@ CLICK_CELL = table_type(
     "corrections",
     floats=("reward", "square", "before", "square_before"),
 )
+_IMPRESSION_SUMS = np.array([LEAST, GREATEST, SUM, SUM])
+_CLICK_SUMS = np.array([SUM, SUM, *[SUM_FLOATS] * 4])
 ANY_REWARD = -1
 """As a `reward_code`: taken to be the experiment's. Such a cell does not tell its rewards' sizes."""
 
 
 NO_DELAY = -1
 """As a `delay_bin`: a correction of a reward that has arrived already."""
+
+
+def summed_impressions(cells: Table) -> Table:
+    """Overwrites the cells."""
+    return combine(cells, _IMPRESSION_SUMS)
+
+
+def summed_clicks(cells: Table) -> Table:
+    """Overwrites the cells."""
+    return combine(cells, _CLICK_SUMS)
 
 
 def is_earned_under(rows: Table, settings: ExperimentConfig) -> Bools:
@@ -79,7 +93,7 @@ def bucket_level(window: int) -> int:
 # An impression of a contextual experiment, or a reward on it. `time` is the impression's, and `before`
 # what it had earned until then. A withdrawn impression is taken back like a reward, so it `is_click` too.
 SAMPLE = table_type(
-    "arm", "reward_code", "time", "position", "is_click", "is_withdrawn", floats=("reward", "before")
+    "arm", "reward_code", "time", "position", "is_click", "is_withdrawn", "unit", floats=("reward", "before")
 )
 
 
@@ -113,6 +127,51 @@ class Samples(msgspec.Struct):
         )
 
 
+def negate_clicks(cells: Table, samples: Samples) -> None:
+    """So that they take back what they added."""
+    samples.rows["before"] += samples.rows["reward"]
+    samples.rows["reward"] *= -1
+    for name in (CLICK_CELL.names or ())[-len(_CLICK_SUMS) :]:
+        cells[name] *= -1
+
+
+# One event's cell, with 31 bits of its unit's hash. That is negative if only a click named the unit.
+IMPRESSION_TRACE = table_type(*_CELL, "unit")
+CLICK_TRACE = np.dtype(CLICK_CELL.descr + table_type("unit").descr)
+
+
+class Traces(msgspec.Struct):
+    """The events of impression experiments that have a unit. They are in the cells too."""
+
+    impressions: Table
+    clicks: Table
+    samples: Samples
+    """In a message, only of impressions that have just been given their click's unit."""
+
+    @property
+    def nbytes(self) -> int:
+        tables = (self.impressions, self.clicks, self.samples.rows, self.samples.values)
+        return sum(each.nbytes for each in tables)
+
+    def split(self, is_wanted: Callable[[Table], Bools]) -> tuple["Traces", "Traces"]:
+        """The wanted ones, and the rest."""
+        shown, clicked, sampled = map(is_wanted, (self.impressions, self.clicks, self.samples.rows))
+        return self._where(shown, clicked, sampled), self._where(~shown, ~clicked, ~sampled)
+
+    def _where(self, shown: Bools, clicked: Bools, sampled: Bools) -> "Traces":
+        return Traces(
+            self.impressions.compress(shown), self.clicks.compress(clicked), self.samples.where(sampled)
+        )
+
+    @staticmethod
+    def merge(parts: list["Traces"]) -> "Traces":
+        return Traces(
+            concatenate([each.impressions for each in parts if len(each.impressions)], IMPRESSION_TRACE),
+            concatenate([each.clicks for each in parts if len(each.clicks)], CLICK_TRACE),
+            Samples.merge([each.samples for each in parts]),
+        )
+
+
 # What has become of one of a click's two rows. Such a click is in no shard's counts, but the learner's.
 PAIRED_OUTCOME = table_type("pair", "route", "outcome", "is_final")
 
@@ -140,6 +199,7 @@ class Evidence(msgspec.Struct, tag="evidence"):
     reached_time: int = NEVER
     """The event time up to which all input has surely been read."""
     paired: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIRED_OUTCOME))
+    traces: Traces | None = None
 
 
 class Tick(msgspec.Struct, tag="tick"):

@@ -71,6 +71,8 @@ RESTRICTED = -2
 _ORIGIN = ("id_low", "id_high", "input_id", "offset")
 HOLDOUT, KEPT = 1, 2
 """An impression's `flags`, as its event has them."""
+DISCOUNTED = 4
+"""Among a cell's `flags` in the learner: it takes an outlying unit's events back, but not from the totals."""
 
 # `unit` is the hash of a unit_id, or 0. An exposure is an impression whose experiment attributes by unit.
 # It has the hash of that experiment's name as its `unit_experiment`, and its unit's id in place of its own.

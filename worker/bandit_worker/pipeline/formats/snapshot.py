@@ -12,6 +12,7 @@ from bandit_worker.pipeline.formats.evidence import (
     DELAY_EDGES,
     Configure,
     Samples,
+    Traces,
     counts_from_version_1,
     samples_from_version_1,
 )
@@ -25,7 +26,8 @@ ARM = table_type(
     "last_seen",
     "served_until",
     "crossovers",
-    floats=("reward",),
+    "discounted_impressions",
+    floats=("reward", "discounted_reward"),
 )
 
 # The impressions from `start` to `start + 2**level`. The earliest was at `first` and the latest at `last`.
@@ -50,6 +52,14 @@ FOLDED = table_type(
     floats=("weight", "weight_2", "reward", "reward_2", "magnitude_2", "square_2"),
 )
 REWARD_SIZE = table_type("size", "count", floats=("reward",))
+# An arm's pool has its experiment's as its `whole`. That sums the rewards' delays, and the first sizes.
+POOL = table_type("experiment", "goal", "whole", "sizes", "sized", floats=("delays",))
+# One unit's part in a pool. Its trials are counted in the pool that is its `base`, from `first` to `last`.
+TALLY = table_type(
+    "unit", "pool", "base", "first", "last", floats=("priority", "trials", "hits", "gains", "losses")
+)
+# In order of key, a unit that an experiment leaves out. `seen_at` is an offset of the evidence.
+OUTLIER = table_type("key", "seen_at")
 FEATURE_USE = table_type("absent", "unknown", floats=("recent_unusable", "recent"))
 
 IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS = range(3)
@@ -169,6 +179,21 @@ class ExperimentState(msgspec.Struct):
     """By arm."""
 
 
+class TallyState(msgspec.Struct):
+    keys: Ints
+    pools: Table
+    sums: Floats
+    places: Ints
+    tallies: Table
+    reviewed_at: int
+
+
+class DiscountState(msgspec.Struct):
+    tallies: TallyState
+    recent: list[Traces]
+    outliers: Table
+
+
 class Snapshot(msgspec.Struct):
     offset: int
     """Every evidence record before this offset is included."""
@@ -183,6 +208,7 @@ class Snapshot(msgspec.Struct):
     metric_clocks: dict[str, Ints] = {}
     """[shard] The click clock of each metric, where there have been several."""
     pairs: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIR))
+    discounts: DiscountState | None = None
 
 
 def _from_version_1(snapshot: Snapshot) -> None:

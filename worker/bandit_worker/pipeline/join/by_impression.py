@@ -12,6 +12,7 @@ from bandit_worker.pipeline.join.changes import UNCOUNTED
 from bandit_worker.pipeline.join.crediting import Step, credit
 from bandit_worker.pipeline.join.refusals import HeldLetters
 from bandit_worker.pipeline.join.samples import samples_at
+from bandit_worker.pipeline.join.traces import trace_impressions
 
 
 class ImpressionJoin:
@@ -31,7 +32,9 @@ class ImpressionJoin:
         is_accepted: Bools = outcomes == ACCEPTED
         places = places[: np.count_nonzero(is_accepted)]
         memory.store_contexts(places, contexts if len(places) == len(contexts) else contexts[is_accepted])
-        step.changes.impression_cells.append(cells[: len(places)])
+        step.changes.impression_cells.append(cells := cells[: len(places)])
+        units = impressions["unit"] if len(places) == len(impressions) else impressions["unit"][is_accepted]
+        step.changes.add_traces(trace_impressions(memory, places, units, cells))
         step.changes.samples.append(samples_at(memory, places))
         in_time = impressions[outcomes != LATE] if LATE in outcomes else impressions
         self._credit(step, self.waiting.take(self.waiting.find(in_time)), clicks)
@@ -50,7 +53,7 @@ class ImpressionJoin:
         before[len(released) :] = UNCOUNTED
         if step.is_version_1:
             outcomes[is_late] = LATE
-        places = credit(step, rows, outcomes)
+        places = credit(step, rows, outcomes, is_traced=True)
         outcomes[is_late & (outcomes == WAITING)] = LATE  # its impression is no longer held
         step.changes.count_clicks(rows, before, outcomes, is_final=outcomes != WAITING)
         self.waiting.add(rows.take(np.flatnonzero(outcomes == WAITING)))

@@ -2,13 +2,18 @@
 
 import numpy as np
 
-from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, combine
 from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate
 from bandit_worker.core.outcomes import CLICKS, IMPRESSIONS, OUTCOMES
-from bandit_worker.pipeline.formats.evidence import CLICK_CELL, IMPRESSION_CELL, PAIRED_OUTCOME, Samples
+from bandit_worker.pipeline.formats.evidence import (
+    CLICK_CELL,
+    IMPRESSION_CELL,
+    PAIRED_OUTCOME,
+    Samples,
+    Traces,
+    summed_clicks,
+    summed_impressions,
+)
 
-_IMPRESSION_SUMS = np.array([LEAST, GREATEST, SUM, SUM])
-_CLICK_SUMS = np.array([SUM, SUM, *[SUM_FLOATS] * 4])
 UNCOUNTED = len(OUTCOMES)
 """As the earlier outcome of a click that has just been read."""
 
@@ -19,6 +24,7 @@ class Changes:
         self.impression_cells: list[Table] = []
         self.click_cells: list[Table] = []
         self.samples: list[Samples] = []
+        self._traces: list[Traces] = []
         self.paired: list[Table] = []
         self.dead_letters: list[bytes] = []
 
@@ -37,7 +43,14 @@ class Changes:
         self.counts[CLICKS] -= np.bincount(before, minlength=UNCOUNTED)[:UNCOUNTED]
 
     def impressions(self) -> Table:
-        return combine(concatenate(self.impression_cells, IMPRESSION_CELL), _IMPRESSION_SUMS)
+        return summed_impressions(concatenate(self.impression_cells, IMPRESSION_CELL))
 
     def clicks(self) -> Table:
-        return combine(concatenate(self.click_cells, CLICK_CELL), _CLICK_SUMS)
+        return summed_clicks(concatenate(self.click_cells, CLICK_CELL))
+
+    def add_traces(self, traces: Traces | None) -> None:
+        if traces and traces.nbytes:
+            self._traces.append(traces)
+
+    def traces(self) -> Traces | None:
+        return Traces.merge(self._traces) if self._traces else None

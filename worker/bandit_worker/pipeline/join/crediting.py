@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bandit_worker.columns.kernel import Ints, Table
-from bandit_worker.pipeline.formats.evidence import CLICK_CELL
+from bandit_worker.pipeline.formats.evidence import CLICK_CELL, negate_clicks
 from bandit_worker.pipeline.join.attribution import (
     CELLS_PER_CLICK,
     DEDUP_ENTRIES_PER_CLICK,
@@ -16,8 +16,7 @@ from bandit_worker.pipeline.join.changes import Changes
 from bandit_worker.pipeline.join.ledger import Ledger
 from bandit_worker.pipeline.join.memory import Memory
 from bandit_worker.pipeline.join.samples import samples_at
-
-_SUMS = ("clicks", "corrections", "reward", "square", "before", "square_before")
+from bandit_worker.pipeline.join.traces import trace_clicks
 
 
 class Step(NamedTuple):
@@ -33,7 +32,7 @@ class Step(NamedTuple):
         self.memory.reserve(entries, watermark_seconds(self.watermark))
 
 
-def credit(step: Step, rows: Table, outcomes: Ints, sign: int = 1) -> Ints:
+def credit(step: Step, rows: Table, outcomes: Ints, sign: int = 1, is_traced: bool = False) -> Ints:
     """Decides the `outcomes` that are WAITING, and returns the place of each row's entry, or -1.
 
     With a `sign` of -1, what they earn is taken away.
@@ -46,12 +45,11 @@ def credit(step: Step, rows: Table, outcomes: Ints, sign: int = 1) -> Ints:
         *(memory.placements.table, memory.watched, cell_rows, step.is_version_1),
     )
     cells, cell_rows = cells[:filled], cell_rows[:filled]
+    if is_traced:
+        step.changes.add_traces(trace_clicks(memory, places[cell_rows], rows["unit"][cell_rows], cells))
     samples = samples_at(memory, places[cell_rows], cells)
     if sign < 0:
-        samples.rows["before"] += samples.rows["reward"]
-        samples.rows["reward"] *= -1
-        for name in _SUMS:
-            cells[name] *= -1
+        negate_clicks(cells, samples)
     step.changes.click_cells.append(cells)
     step.changes.samples.append(samples)
     if step.ledger:

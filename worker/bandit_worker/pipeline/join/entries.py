@@ -97,13 +97,15 @@ def restore_entries(
 
 
 @kernel
-def drop_expired(entries: Table, contexts: Floats, watermark_s: int) -> int:
+def drop_expired(entries: Table, contexts: Floats, units: Table, watermark_s: int) -> int:
     kept = 0
     for index in range(len(entries)):
         if entries[index]["expiry_s"] >= watermark_s:
             entries[kept] = entries[index]
             for column in range(contexts.shape[1]):
                 contexts[kept, column] = contexts[index, column]
+            if len(units):
+                units[kept] = units[index]
             kept += 1
     return kept
 

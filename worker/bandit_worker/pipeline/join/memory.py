@@ -36,6 +36,8 @@ class Memory:
         self.placements = Placements()
         self.contexts: Floats = np.empty((0, 0))
         """One row for each entry. It has no columns until a contextual experiment needs them."""
+        self.units: Table = np.empty(0, np.int32)
+        """Each impression's, as in a trace. It is empty until an event has one."""
         self.used = self._most_capacity = 0
         self.watched: Table = np.empty(0, WATCHED)
 
@@ -47,7 +49,7 @@ class Memory:
     def reserve(self, more: int, watermark_s: int) -> None:
         """Make room for `more` entries. Entries and placements may get new numbers."""
         if self.used + more > len(self.entries):
-            self.used = drop_expired(self.entries[: self.used], self.contexts, watermark_s)
+            self.used = drop_expired(self.entries[: self.used], self.contexts, self.units, watermark_s)
             needed = self.used + more
             self._resize(needed + max(min(needed, self._spare_entries), needed // 4))
             if len(self.placements) > self._most_placements:
@@ -72,17 +74,23 @@ class Memory:
         export_entries(self.entries, places, stored)
         shown = np.flatnonzero(stored["is_dedup"] == 0) if stored["is_dedup"].any() else slice(None)
         numbers, stored["reference"][shown] = distinct(stored["reference"][shown])
-        return Entries(stored, self.placements.table.take(numbers), self.contexts.take(places, axis=0))
+        block = Entries(stored, self.placements.table.take(numbers), self.contexts.take(places, axis=0))
+        if len(self.units):
+            block.units = self.units[places].astype(np.int64)
+        return block
 
     def restore(self, block: Entries, watermark_s: int) -> None:
         """Put exported entries in the place of any with their ids, unless they have expired."""
-        stored, contexts = block.table, block.contexts
+        stored, contexts, units = block.table, block.contexts, block.units
         if not (is_live := stored["expiry_s"] >= watermark_s).all():
             stored, contexts = stored.compress(is_live), contexts.compress(is_live, axis=0)
+            units = units[is_live[: len(units)]]
         self.reserve(len(stored), watermark_s)
         numbers, places = self.placements.number(block.placements), np.empty(len(stored), np.int64)
         self.used = restore_entries(self.entries, self.slots, self.used, stored, numbers, places)
         self.store_contexts(places, contexts)
+        if self.has_units(units):
+            self.units[places] = units if len(units) else 0
 
     def take_unsaved(self) -> Bools:
         """Which entries have changed since the last call."""
@@ -90,6 +98,12 @@ class Memory:
         is_unsaved = tagged & UNSAVED != 0
         tagged &= ~np.uint32(UNSAVED)
         return np.asarray(is_unsaved)
+
+    def has_units(self, coming: Ints) -> bool:
+        """Makes room for them when the first one comes."""
+        if not len(self.units) and coming.any():
+            self.units = np.zeros(len(self.entries), np.int32)
+        return len(self.units) > 0
 
     def store_contexts(self, places: Ints, contexts: Floats) -> None:
         if contexts.shape[1] > self.contexts.shape[1]:
@@ -111,6 +125,8 @@ class Memory:
         self.entries, self.contexts = (
             _with_room(each, self.used, capacity, has_shrunk) for each in (self.entries, self.contexts)
         )
+        if len(self.units):
+            self.units = _with_room(self.units, self.used, capacity, has_shrunk)
         self.slots = np.zeros(capacity + capacity // 3 + 1, np.uint32)
         build_index(self.entries, self.slots, self.used)
 

@@ -22,6 +22,8 @@ def samples_at(memory: Memory, places: Ints, clicks: Table | None = None) -> Sam
     for field in ("arm", "reward_code", "position"):
         rows[field] = placed[field]
     rows["time"] = memory.entries["time"][places]
+    if len(memory.units):
+        rows["unit"] = np.where(placed["unit_experiment"], 0, memory.units[places])
     if clicks is not None:
         rows["is_click"], rows["before"] = True, clicks["before"][is_wanted][firsts]
         rows["reward"] = np.bincount(which, clicks["reward"][is_wanted], len(places))

@@ -129,6 +129,7 @@ class Shard:
             names=message.names,
             is_input_complete=self._inputs.is_input_complete,
             paired=concatenate(changes.paired, PAIRED_OUTCOME),
+            traces=changes.traces(),
         )
         return Joined(evidence, changes.dead_letters)
 

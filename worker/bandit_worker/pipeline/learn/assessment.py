@@ -212,9 +212,9 @@ class Assessment:
             "status": list(map(lifecycle.STATUSES.__getitem__, self._experiment.statuses.tolist())),
             **{
                 total: state.arms[total].tolist()
-                for total in ("impressions", "clicks", "reward", "crossovers")
+                for total in ("impressions", "clicks", "reward", "crossovers", "discounted_impressions")
             },
-            "discounted_reward": self._capped.discounted.tolist(),
+            "discounted_reward": (self._capped.discounted + state.arms["discounted_reward"]).tolist(),
             "mean": means.tolist(),
             "interval": intervals.clip(*REWARD_RANGES[self._settings.reward]).T.tolist(),
             "p_best": p_best.tolist(),

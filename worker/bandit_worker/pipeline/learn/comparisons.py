@@ -11,7 +11,7 @@ from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.limits import MAX_ARMS_COMPARED_UNASKED, MAX_COMPARISONS
 from bandit_worker.core.units import NEVER, micros
 from bandit_worker.messages.policy import Comparison
-from bandit_worker.pipeline.formats.shuffle import HOLDOUT, KEPT, reward_code, watched_codes
+from bandit_worker.pipeline.formats.shuffle import DISCOUNTED, HOLDOUT, KEPT, reward_code, watched_codes
 from bandit_worker.pipeline.formats.snapshot import ExperimentState, MetricState
 from bandit_worker.pipeline.learn import history, lifecycle, strata
 from bandit_worker.pipeline.learn.capping import common_cap
@@ -60,7 +60,7 @@ def configure(state: ExperimentState, before: ExperimentConfig, settings: Experi
 def add_watched(state: ExperimentState, clicks: Table, clicked: Ints) -> None:
     """To the totals, which take every click that was accepted."""
     for metric in state.metrics.values():
-        own = clicks["reward_code"] == metric.reward_code
+        own = (clicks["reward_code"] == metric.reward_code) & (clicks["flags"] & DISCOUNTED == 0)
         for total, field in zip(metric.totals.T, ("clicks", "reward"), strict=True):
             total += np.bincount(clicked[own], clicks[field][own], len(total))
 

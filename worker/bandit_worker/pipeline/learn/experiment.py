@@ -4,13 +4,13 @@ from itertools import compress
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Floats, Ints, Table, concatenate, kernel
+from bandit_worker.columns.kernel import Bools, Floats, Ints, Row, Table, concatenate, inlined, kernel
 from bandit_worker.columns.outliers import late_fence
 from bandit_worker.config.changes import Change, classify_settings
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.units import FOREVER, NEVER, micros
-from bandit_worker.pipeline.formats.evidence import Samples, is_earned_under
-from bandit_worker.pipeline.formats.shuffle import KEPT
+from bandit_worker.pipeline.formats.evidence import ANY_REWARD, Samples, is_earned_under
+from bandit_worker.pipeline.formats.shuffle import DISCOUNTED, KEPT, PER_UNIT
 from bandit_worker.pipeline.formats.snapshot import ARM, ExperimentState, Stop
 from bandit_worker.pipeline.learn import comparisons, context_model, guardrails, history, lifecycle
 from bandit_worker.pipeline.learn.capping import Capped, apply_cap
@@ -20,7 +20,7 @@ from bandit_worker.pipeline.learn.delay import DelayDistribution
 from bandit_worker.pipeline.learn.epochs import extents, settled_time
 from bandit_worker.pipeline.learn.samples import new_sample_state, usable_samples
 
-_UNSEEN_ARM = np.array([(0, 0, 0, FOREVER, NEVER, NEVER, 0, 0.0)], ARM)
+_UNSEEN_ARM = np.array([(0, 0, 0, FOREVER, NEVER, NEVER, 0, 0, 0.0, 0.0)], ARM)
 _QUANTILES = (np.arange(31) + 0.5) / 31
 
 
@@ -106,7 +106,7 @@ class Experiment:
         impressions, shown = cells.impressions, columns[cells.impression_arms]
         clicks, clicked = cells.clicks, columns[cells.click_arms]
         if not is_tracked.all():
-            untracked += _events(impressions[shown < 0], clicks[clicked < 0])
+            untracked += counted_events(impressions[shown < 0], clicks[clicked < 0])
             impressions, shown = impressions[shown >= 0], shown[shown >= 0]
             clicks, clicked = clicks[clicked >= 0], clicked[clicked >= 0]
         watched = clicks[:0], clicked[:0]
@@ -118,7 +118,7 @@ class Experiment:
         if self.settings:
             is_shown, is_clicked = (is_earned_under(each, self.settings) for each in (impressions, clicks))
             if not (is_shown.all() and is_clicked.all()):
-                self.state.discarded += _events(impressions[~is_shown], clicks[~is_clicked])
+                self.state.discarded += counted_events(impressions[~is_shown], clicks[~is_clicked])
                 impressions, shown = impressions[is_shown], shown[is_shown]
                 clicks, clicked = clicks[is_clicked], clicked[is_clicked]
             if self.settings.is_by_unit:
@@ -188,7 +188,7 @@ class Experiment:
                 state.names + newcomers, counts, self.settings, max(room, len(self)), state.stops
             )
             evicted = state.arms[~keep[: len(self)]]
-            untracked = _events(evicted, evicted)
+            untracked = int(evicted["impressions"].sum() + evicted["clicks"].sum())
             newcomers = list(compress(newcomers, keep[len(self) :]))
             self._keep_arms(keep[: len(self)])
         self._add_arms(newcomers)
@@ -238,22 +238,46 @@ class Experiment:
         return is_listed
 
 
-def _events(impressions: Table, clicks: Table) -> int:
-    return int(impressions["impressions"].sum() + clicks["clicks"].sum())
+def counted_events(impressions: Table, clicks: Table) -> int:
+    counts = ((impressions, "impressions"), (clicks, "clicks"))
+    return sum(int(cells[name].sum(where=cells["flags"] & DISCOUNTED == 0)) for cells, name in counts)
+
+
+@inlined
+def _was_dropped(cell: Row, arm: Row) -> bool:
+    """Whether the arm's past has been dropped since this cell's time, so there is nothing to take back."""
+    return bool(cell["bucket"] + 1 << cell["level"] <= arm["first_seen"])
+
+
+@inlined
+def _has_come_back(cell: Row) -> bool:
+    return bool(cell["flags"] & KEPT and cell["reward_code"] & PER_UNIT and cell["reward_code"] != ANY_REWARD)
 
 
 @kernel
 def _add_totals(arms: Table, impressions: Table, shown: Ints, clicks: Table, clicked: Ints) -> None:
     for index, cell in enumerate(impressions):
         arm = arms[shown[index]]
+        if cell["flags"] & DISCOUNTED:
+            cell["impressions"] *= not _was_dropped(cell, arm)
+            arm["discounted_impressions"] -= cell["impressions"]
+            continue
         arm["impressions"] += cell["impressions"]
+        arm["discounted_impressions"] += cell["impressions"] * _has_come_back(cell)
         arm["crossovers"] += cell["crossovers"]
         arm["first_seen"] = min(arm["first_seen"], cell["first"])
         arm["last_seen"] = max(arm["last_seen"], cell["last"])
     for index, click in enumerate(clicks):
         arm = arms[clicked[index]]
+        if click["flags"] & DISCOUNTED:
+            if _was_dropped(click, arm):
+                click["clicks"] = click["corrections"] = click["size"] = click["size_before"] = 0
+                click["reward"] = click["square"] = 0.0
+            arm["discounted_reward"] -= click["reward"]
+            continue
         arm["clicks"] += click["clicks"]
         arm["reward"] += click["reward"]
+        arm["discounted_reward"] += click["reward"] * _has_come_back(click)
 
 
 @kernel

@@ -35,6 +35,8 @@ class LiveExperiments(Mapping[str, Experiment]):
         """Why an experiment has no new policy."""
         self.fresh_starts: list[tuple[str, Change]] = []
         """Those whose model a change started afresh, since the caller last emptied this."""
+        self.recounted: list[str] = []
+        """Those whose units must be tallied anew, since the caller last emptied this."""
         self.evicted: list[str] = []
         """Those that had to make room, since the caller last emptied this."""
 
@@ -61,6 +63,11 @@ class LiveExperiments(Mapping[str, Experiment]):
         for name in self._by_name:
             self.note_traffic(name)
         return changed
+
+    def is_uncapped(self, name: str) -> bool:
+        """By the config alone, so that it does not matter whether it has started."""
+        settings = self._parse(stored) if (stored := self._stored(name)) else None
+        return isinstance(settings, ExperimentConfig) and settings.cap == "none"
 
     def start(self, impressions: Mapping[str, int]) -> int:
         """Start these, as far as there is room. Returns how many events the evicted ones had.
@@ -152,7 +159,10 @@ class LiveExperiments(Mapping[str, Experiment]):
         elif settings and any(each.is_guardrail for each in settings.watch.values()):
             self.guarded.add(name)
         self.arms -= len(experiment)
-        self.fresh_starts += ((name, change) for change in experiment.configure(settings, self._clocks.now))
+        before, afresh = experiment.settings, experiment.configure(settings, self._clocks.now)
+        self.fresh_starts += ((name, change) for change in afresh)
+        if afresh or (before and settings and _tallied(before) != _tallied(settings)):
+            self.recounted.append(name)
         self.arms += len(experiment)
 
     def _parse(self, stored: str) -> ExperimentConfig | str:
@@ -163,3 +173,7 @@ class LiveExperiments(Mapping[str, Experiment]):
             except ValidationError as error:
                 self._parsed[stored] = describe_problems(error)
         return self._parsed[stored]
+
+
+def _tallied(settings: ExperimentConfig) -> object:
+    return settings.rewards, settings.cap == "none"

@@ -192,6 +192,9 @@ def _add_clicks(
             arrived[COUNT_SUMS] += count
             arrived[REWARD_SUMS] += np.sign(count) * abs(cell["reward"])
             arrived[SQUARE_SUMS] += np.sign(count) * abs(cell["square"])
+            if count < 0:  # rounding may leave something where nothing is, or less than nothing
+                for kind in (REWARD_SUMS, SQUARE_SUMS):
+                    arrived[kind] = max(arrived[kind], 0.0) * (arrived[COUNT_SUMS] > 0)
         if not is_amount[index]:
             sums[epoch, arms[index], REWARD_SUMS] += cell["reward"]
             sums[epoch, arms[index], SQUARE_SUMS] += cell["square"]

@@ -23,7 +23,8 @@ from bandit_worker.pipeline.formats.snapshot import SHARD, Snapshot
 from bandit_worker.pipeline.learn.assessment import Assessment
 from bandit_worker.pipeline.learn.cells import Cells, cells_by_experiment
 from bandit_worker.pipeline.learn.clocks import EventClocks
-from bandit_worker.pipeline.learn.experiment import Experiment
+from bandit_worker.pipeline.learn.discounting import Discounter
+from bandit_worker.pipeline.learn.experiment import Experiment, counted_events
 from bandit_worker.pipeline.learn.experiments import LiveExperiments
 from bandit_worker.pipeline.learn.pairs import count_pairs
 
@@ -53,6 +54,8 @@ class Learner:
         self._clocks = EventClocks(self._state)
         self.experiments = LiveExperiments(self._state.experiments, self._clocks)
         self._archived: list[tuple[str, Experiment]] = []
+        self._discounter = Discounter(self._state.discounts, self.experiments.is_uncapped)
+        self._state.discounts = None
         self._inbox: list[Evidence] = []
         self._inbox_bytes = 0
         self._arm_names: dict[int, tuple[str, str]] = {}
@@ -187,7 +190,7 @@ class Learner:
         """Shares memory with the learner: encode it before applying more."""
         self._learn_inbox()
         self._state.experiments = {name: each.state for name, each in self.experiments.items()}
-        return self._state
+        return msgspec.structs.replace(self._state, discounts=self._discounter.state())
 
     def hand_over(self, shards: int) -> Snapshot:
         """A snapshot from which a new learner, with an empty log and that many shards, goes on from here."""
@@ -203,7 +206,7 @@ class Learner:
         shard["lost_offsets"] += evidence.lost_offsets
         self._is_shard_complete[evidence.shard] = evidence.is_input_complete
         self._state.counts += evidence.counts
-        self._inbox.append(evidence)
+        self._inbox.append(evidence := self._discounter.apply(evidence, self._state.offset))
         self._inbox_bytes += evidence.impressions.nbytes + evidence.clicks.nbytes + _MESSAGE_BYTES
         self._inbox_bytes += len(evidence.names.encoded) + evidence.paired.nbytes
         self._inbox_bytes += _COPIES_OF_SAMPLES * (
@@ -225,6 +228,8 @@ class Learner:
         if changed := self.experiments.configure(self._state.configured.experiments):
             self.changed.update(changed)
             self.has_news = True
+        self._discounter.forget(self.experiments.recounted)
+        self.experiments.recounted.clear()
 
     def _learn_inbox(self) -> None:
         """Move the inbox into the experiments. Evidence waits there because one large step is cheaper."""
@@ -236,18 +241,16 @@ class Learner:
         earliest = self._clocks.advance()
         by_name, experiments = dict(cells_by_experiment(inbox, self._arm_names)), self.experiments
         new = {
-            name: int(cells.impressions["impressions"].sum())
+            name: counted_events(cells.impressions, cells.clicks[:0])
             for name, cells in by_name.items()
-            if name is not None and name not in experiments and len(cells.impressions)
+            if name is not None and name not in experiments and (cells.impressions["impressions"] > 0).any()
         }
         state.untracked_events += experiments.start(new) if new else 0
         for name, cells in by_name.items():
             if name is not None and name in experiments:
                 self._learn(name, cells)
             elif name is None or len(cells.impressions):  # else its clicks come after it was archived
-                state.untracked_events += int(
-                    cells.impressions["impressions"].sum() + cells.clicks["clicks"].sum()
-                )
+                state.untracked_events += counted_events(cells.impressions, cells.clicks)
         self.changed.update(experiments.evicted)
         experiments.evicted.clear()
         if earliest:

@@ -155,10 +155,16 @@ def _experiment_series(last_published: LastPublished, now: int) -> Iterator[Metr
             }
             for at, end in enumerate(("lower", "upper"))
         },
-        ("discounted_reward", "Reward over the cap, which is counted but not learned from."): {
-            name: total
-            for name, policy in policies
-            if (total := sum(arm.discounted_reward for arm in policy.arms))
+        **{
+            (field, f"{meaning}: counted, but not learned from."): {
+                name: total
+                for name, policy in policies
+                if (total := sum(getattr(arm, field) for arm in policy.arms))
+            }
+            for field, meaning in (
+                ("discounted_reward", "Reward over the cap, or of discounted impressions"),
+                ("discounted_impressions", "Of outlying units, or of units back on a kept arm"),
+            )
         },
         ("even_split_regret", "The estimated regret of splitting the same traffic evenly."): {
             name: report.even_split_regret for name, report in reports
