@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -131,6 +132,5 @@ class Engine:
         return self._policies.get(experiment)
 
     def _drop_changed(self) -> None:
-        changed = self._driver.learner.changed
-        while changed:
-            self._policies.pop(changed.pop(), None)
+        for name in chain(*self._driver.learner.take_outdated()):
+            self._policies.pop(name, None)

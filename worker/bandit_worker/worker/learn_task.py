@@ -1,6 +1,7 @@
 """Runs the learner, and publishes its policies."""
 
 import logging
+from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
 from uuid import uuid4
@@ -11,20 +12,23 @@ from bandit_worker.log.ports import Clock, Fetch, Log, Partition
 from bandit_worker.log.published import Message, Published
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.report import Report
-from bandit_worker.messages.status import Tally, Trouble
+from bandit_worker.messages.status import Trouble
 from bandit_worker.pipeline.formats.evidence import EVIDENCE, Tick, TroubleReport
 from bandit_worker.pipeline.formats.manifest import TALLY_KEY
 from bandit_worker.pipeline.formats.snapshot import SNAPSHOT
 from bandit_worker.pipeline.learn.learner import Learner
 from bandit_worker.worker.health import LastPublished
+from bandit_worker.worker.publication_queue import PublicationQueue
 from bandit_worker.worker.reporter import Reporter
 from bandit_worker.worker.snapshots import SnapshotStore
 
 logger = logging.getLogger(__name__)
 
-# Publishing may take at most a quarter of the worker's time, however many experiments there are. In a
-# backlog it may take a twentieth, since reading on is the quickest way to a policy that is up to date.
-_REST_OVER_WORK, _REST_OVER_WORK_IN_BACKLOG = 3, 19
+# Policies are published in slices, so that the loop keeps turning however many experiments there are.
+_URGENT_SLICE_S, _OTHER_SLICE_S = 0.1, 0.04
+# Learning and the urgent policies may take half of the worker's time, and the others a fifth. In a backlog
+# all may take a twentieth, since reading on is the quickest way to a policy that is up to date.
+_REST_OVER_URGENT_WORK, _REST_OVER_OTHER_WORK, _REST_OVER_WORK_IN_BACKLOG = 1, 4, 19
 _LEAST_WORK_FOR_EXPERIMENT_S = 0.001
 TROUBLE_REPORT_INTERVAL_S = 30
 
@@ -44,11 +48,15 @@ class LearnTask:
         self._tallies = Published(log.store, kafka.status_topic)
         self._reporter = Reporter(self._policies)
         self.learner.observer = self._reporter.observe
-        self._published_offset = self._current_from = 0
+        self._queue, self._unverified = PublicationQueue(), set[str]()
+        self._results: tuple[dict[str, Policy], dict[str, Report]] = {}, {}
+        self._version: int | None = None
+        """Of the last tick, if that was this worker's. Each experiment is published once under it."""
+        self._published_offset = self._current_from = self._backlog_end = 0
         self._author = uuid4().hex
         self._is_tick_wanted, self._is_tick_pending = True, False
-        self._next_tick_s = self._published_s = clock.seconds()
-        self._work_s, self._was_complete = 0.0, True
+        self._next_tick_s = self._ticked_s = self._rested_s = clock.seconds()
+        self._work_s, self._was_complete, self._has_ticked = 0.0, True, False
         self.last_published: LastPublished | None = None
 
     @property
@@ -56,11 +64,17 @@ class LearnTask:
         """Whether this has published all that any other worker has. If not, counters would fall."""
         return self._published_offset >= self._current_from
 
+    @property
+    def has_more(self) -> bool:
+        """Whether `publish_more` has work that should not wait."""
+        return self._may_go_on and (self._queue.has_urgent or self._is_catching_up)
+
     def resume(self) -> None:
         """Call after a rebalance, during which another worker may have had the evidence for a while."""
         end = self._log.store.ends([self._evidence])[self._evidence]
         if end > self._published_offset:
-            self._current_from, self._is_tick_wanted = end, True
+            self._current_from = end
+            self._await_own_tick()
 
     def configure(self, config: Config) -> None:
         """The experiments' settings come through the log instead, so that every worker sees the same."""
@@ -76,17 +90,17 @@ class LearnTask:
             while self.learner.stops:
                 logger.warning("%s", self.learner.stops.pop(0))
             if isinstance(record, Tick) and record.author == self._author:
-                # The first policy is from before any new input, so it is as stale as one from a backlog.
-                self._was_complete = self.learner.is_input_complete and self.last_published is not None
-                self._publish()
-                self._published_s = self._clock.seconds()
-                self._work_s = self._published_s - started_s
-                self._is_tick_pending = False
+                self._begin_version(started_s)
             elif isinstance(record, Tick):
-                self._is_tick_wanted = True  # its author may have died before publishing
+                self._await_own_tick()  # its author may have died before publishing
             elif isinstance(record, TroubleReport):
                 fields = (dict(zip(Trouble.model_fields, each, strict=True)) for each in record.troubles)
                 self._trouble_reports[record.author] = (started_s, list(map(Trouble.model_validate, fields)))
+
+    def publish_more(self) -> None:
+        """Go on with what the last tick left to publish."""
+        if self._may_go_on and self._publish_slices():
+            self._publish_counts(is_tick=False)
 
     def tick_if_due(self) -> None:
         now_s = self._clock.seconds()
@@ -109,15 +123,13 @@ class LearnTask:
         if self.last_published is None:
             return
         ours = self.last_published.policies
-        self._policies.check_group_conflicts(
-            group, [name for name in ours if name.encode() in touched], before_us=True
-        )
-        for name, policy in ours.items():
-            last, highest = self._policies.last.get(name.encode()), self._policies.highest.get(name.encode())
-            if not last or last != highest or (last.version, last.group) != (policy.version, group):
-                self.learner.changed.add(name)
-                self._is_tick_wanted = True
-        if self._tally().troubles != self.last_published.tally.troubles:
+        theirs = [name for key in touched if (name := key.decode(errors="replace")) in ours]
+        self._policies.check_group_conflicts(group, theirs, before_us=True)
+        self._unverified = {name for name in (*self._unverified, *theirs) if not self._has_last_word(name)}
+        if self._unverified:
+            self.learner.changed |= self._unverified
+            self._is_tick_wanted = True
+        if self._troubles() != self.last_published.tally.troubles:
             self._is_tick_wanted = True
         tally = self._tallies.last.get(TALLY_KEY)
         if tally != self._tallies.highest.get(TALLY_KEY) or (
@@ -128,55 +140,121 @@ class LearnTask:
     def save(self) -> None:
         self.snapshots.save(SNAPSHOT.encode(self.learner.snapshot()))
 
+    @property
+    def _may_go_on(self) -> bool:
+        """In a backlog, each tick has one slice."""
+        is_complete = self._was_complete and self.learner.is_input_complete
+        return bool(self._queue) and self._version is not None and is_complete
+
+    @property
+    def _is_catching_up(self) -> bool:
+        return self._published_offset < self._backlog_end
+
     def _due_s(self) -> float:
         if self.learner.is_input_complete:
             # A policy from the middle of a backlog is out of date, so the one at its end does not wait.
-            rested_s = self._published_s + _REST_OVER_WORK * self._work_s
-            return max(self._next_tick_s, rested_s) if self._was_complete else self._published_s
+            rested_s = self._ticked_s + (1 + _REST_OVER_URGENT_WORK) * self._work_s
+            return max(self._next_tick_s, rested_s) if self._was_complete else self._ticked_s
         # The last publication may have had no data to work on.
         work_s = max(self._work_s, _LEAST_WORK_FOR_EXPERIMENT_S * len(self._config.experiments))
-        return max(self._next_tick_s, self._published_s + _REST_OVER_WORK_IN_BACKLOG * work_s)
+        return max(self._next_tick_s, self._ticked_s + (1 + _REST_OVER_WORK_IN_BACKLOG) * work_s)
+
+    def _has_last_word(self, name: str) -> bool:
+        if (policy := self._results[0].get(name)) is None:
+            return True
+        last, highest = self._policies.last.get(name.encode()), self._policies.highest.get(name.encode())
+        ours = (policy.version, self._config.kafka.group)
+        return last is not None and last == highest and (last.version, last.group) == ours
 
     def _experiment_names(self) -> set[str]:
         return {*self._config.experiments, *self.learner.configured.experiments}
 
-    def _tally(self) -> Tally:
-        """With the troubles of every worker that has reported lately. One that has not has gone."""
-        tally, oldest_s = self.learner.tally(), self._clock.seconds() - 3 * TROUBLE_REPORT_INTERVAL_S
+    def _troubles(self) -> list[Trouble]:
+        """Of every worker that has reported lately. One that has not has gone."""
+        oldest_s = self._clock.seconds() - 3 * TROUBLE_REPORT_INTERVAL_S
         self._trouble_reports = {
             author: each for author, each in self._trouble_reports.items() if each[0] > oldest_s
         }
         others = (trouble for _, troubles in self._trouble_reports.values() for trouble in troubles)
-        return tally.model_copy(update={"troubles": list(dict.fromkeys([*tally.troubles, *others]))})
+        return list(dict.fromkeys([*self.learner.tally().troubles, *others]))
+
+    def _await_own_tick(self) -> None:
+        self._version, self._is_tick_wanted = None, True
+        self._queue.forget_tallies()
+
+    def _begin_version(self, started_s: float) -> None:
+        learner, offset = self.learner, self.snapshots.offset
+        # The first policy is from before any new input, so it is as stale as one from a backlog.
+        is_complete = learner.is_input_complete and self._has_ticked
+        if is_complete and not self._was_complete:
+            self._backlog_end = offset
+        self._was_complete, self._has_ticked = is_complete, True
+        self._version, self._is_tick_pending = learner.version, False
+        self._queue.add(offset, learner.take_outdated(), learner.tally())
+        self._ticked_s, self._work_s = started_s, self._clock.seconds() - started_s
+        self._publish_slices()
+        self._publish_counts(is_tick=True)
+        if not is_complete:
+            self._work_s = self._clock.seconds() - started_s
+            self._is_tick_wanted |= bool(self._queue)
+
+    def _publish_slices(self) -> bool:
+        """Returns whether there was anything to do."""
+        waiting = len(self._queue)
+        if self._queue.has_urgent:
+            self._work_s += self._publish_slice(_URGENT_SLICE_S, only_urgent=True)
+        if self._queue and (self._clock.seconds() >= self._rested_s or self._is_catching_up):
+            work_s = self._publish_slice(_OTHER_SLICE_S, only_urgent=False)
+            self._rested_s = self._clock.seconds() + _REST_OVER_OTHER_WORK * work_s
+        return len(self._queue) < waiting
+
+    def _publish_slice(self, length_s: float, only_urgent: bool) -> float:
+        """Returns how long it took."""
+        started_s = self._clock.seconds()
+
+        def names() -> Iterator[str]:
+            while name := self._queue.take(only_urgent):
+                yield name
+                if self._clock.seconds() >= started_s + length_s:
+                    return
+
+        self._publish(names())
+        return self._clock.seconds() - started_s
 
     def _assess(self, name: str, now: datetime) -> tuple[Policy, Report] | None:
-        if (assessment := self.learner.assessment(name)) is None:
+        if self._version is None or (assessment := self.learner.assessment(name)) is None:
             return None
-        policy, report = (
-            assessment.policy(name, self.learner.version, now),
-            assessment.report(self.learner.version),
-        )
+        policy, report = assessment.policy(name, self._version, now), assessment.report(self._version)
         return policy, self._reporter.complete(policy, report)
 
-    def _publish(self) -> None:
-        learner, now, before = self.learner, to_datetime(self._clock.wall()), self.last_published
-        policies, reports = (dict(before.policies), dict(before.reports)) if before else ({}, {})
-        fresh = {}
-        for name in sorted(learner.changed):
+    def _publish(self, names: Iterator[str]) -> None:
+        learner, now, fresh = self.learner, to_datetime(self._clock.wall()), {}
+        policies, reports = self._results = dict(self._results[0]), dict(self._results[1])
+        for name in names:
             if assessed := learner.in_isolation(name, partial(self._assess, name, now)):
                 policies[name], reports[name] = assessed
                 fresh[name.encode()] = policies[name]
+                self._unverified.add(name)
             elif name in policies and not learner.has_failed(name):
                 del policies[name], reports[name]
                 self._reporter.forget(name)
-        learner.changed.clear()
         self._policies.write(self._log.writer, self._config.kafka.group, fresh)
-        # The counts after the policies, so that whoever sees the counts can find policies that include them.
-        tally = self._tally()
-        due: dict[bytes, Message] = {**self._reporter.take_due(), TALLY_KEY: tally}
-        self._tallies.write(self._log.writer, self._config.kafka.group, due)
-        self.last_published = LastPublished(policies, reports, tally, self._clock.seconds())
-        self._published_offset = self.snapshots.offset
+
+    def _publish_counts(self, is_tick: bool) -> None:
+        """After the policies, so that whoever sees the counts can find policies that include them."""
+        before, newer = self.last_published, self._queue.take_tally()
+        if newer:
+            self._published_offset, tally = newer
+        elif before:
+            tally = before.tally
+        else:
+            return
+        tally = tally.model_copy(update={"troubles": self._troubles()}) if newer or is_tick else tally
+        highest = self._tallies.highest.get(TALLY_KEY)
+        if newer or (is_tick and not (highest and highest.version > tally.version)):
+            due: dict[bytes, Message] = {**self._reporter.take_due(), TALLY_KEY: tally}
+            self._tallies.write(self._log.writer, self._config.kafka.group, due)
+        self.last_published = LastPublished(*self._results, tally, self._clock.seconds())
         self._is_tick_wanted |= self._reporter.has_more or not self.is_current
         if not before or tally.lost_offsets > before.tally.lost_offsets or not before.tally.warnings():
             for warning in tally.warnings():

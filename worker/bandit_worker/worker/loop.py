@@ -76,7 +76,7 @@ class Worker:
         self._log.member.pause_only(ahead | ingest.unwanted())
         fetches = self._log.member.poll(
             0
-            if ingest.has_more
+            if ingest.has_more or self._has_more_to_publish()
             else self._pace.poll_timeout_s(interval_s, bool(ahead) or ingest.awaits_schemas)
         )
         started_s, has_records = self._clock.seconds(), bool(fetches) or ingest.has_more
@@ -104,7 +104,7 @@ class Worker:
             self._health.note_batch(self._clock.seconds() - started_s)
         if not has_more:
             self._log.writer.flush()  # so that the next fetch brings it to the next stage
-        self._pace.end_turn(interval_s, has_records, has_more)
+        self._pace.end_turn(interval_s, has_records, has_more, may_rest=not self._has_more_to_publish())
 
     def configure(self, config: Config, revision: int) -> None:
         self._config, self._revision = config, revision
@@ -122,6 +122,9 @@ class Worker:
 
     def _stateful(self) -> dict[Partition, JoinTask | LearnTask]:
         return {**self._joins, **({self._evidence: self._learn} if self._learn else {})}
+
+    def _has_more_to_publish(self) -> bool:
+        return self._learn is not None and self._learn.has_more
 
     def _join_and_learn(self, fetches: list[Fetch]) -> None:
         evidence = [
@@ -217,6 +220,7 @@ class Worker:
                 self._learn.watch()
                 self._settle_config(self._learn.learner.configured)
                 self._watched_s = self._clock.seconds()
+            self._learn.publish_more()
             self._learn.tick_if_due()
             self._health.last_published = self._learn.last_published if self._learn.is_current else None
 

@@ -17,13 +17,15 @@ class Pace:
         is_idle = not has_paused and self._clock.seconds() > self._worked_s + _IDLE_AFTER_S
         return _IDLE_POLL_S if is_idle else min(publish_interval_s / 4, _POLL_S)
 
-    def end_turn(self, publish_interval_s: float, had_records: bool, has_more: bool) -> None:
+    def end_turn(
+        self, publish_interval_s: float, had_records: bool, has_more: bool, may_rest: bool = True
+    ) -> None:
         now_s = self._clock.seconds()
         if had_records:
             self._worked_s = now_s
         if has_more:
             self._backlog_s = now_s
-        elif now_s > self._backlog_s + _DRAIN_S:
+        elif may_rest and now_s > self._backlog_s + _DRAIN_S:
             # Fetching a trickle as fast as it comes would keep a core busy.
             self._clock.sleep(max(self._turned_s + min(publish_interval_s / 20, _POLL_S) - now_s, 0))
         self._turned_s = self._clock.seconds()

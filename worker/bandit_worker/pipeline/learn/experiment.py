@@ -39,13 +39,13 @@ class Experiment:
     def served(self) -> Bools:
         return np.asarray(self.state.arms["served_until"] == FOREVER)
 
-    def depends_on_clocks(self, click_clock: int, now: int) -> bool:
-        """Whether the policy can change when the clocks move on from these times, without new evidence."""
-        settings, arms = self.settings, self.state.arms
-        if settings is None or not arms["impressions"].any():
-            return False
-        has_open_windows = arms["last_seen"].max() + micros(settings.attribution_window) > click_clock
-        return bool(has_open_windows or settings.half_life or self.is_warming_up(now))
+    def at_rest_from(self) -> tuple[int, int]:
+        """The click clock and the time from which the policy changes only with new evidence."""
+        settings, last = self.settings, max(self.state.arms["last_seen"].tolist(), default=NEVER)
+        if settings is None or last == NEVER:
+            return NEVER, NEVER
+        closes = FOREVER if settings.half_life else last + micros(settings.attribution_window)
+        return closes, self._start() + micros(settings.warm_up) if settings.warm_up else NEVER
 
     def is_warming_up(self, now: int) -> bool:
         warm_up = micros(self.settings.warm_up) if self.settings else 0

@@ -27,6 +27,7 @@ class LiveExperiments(Mapping[str, Experiment]):
         self._parsed: dict[str, ExperimentConfig | str] = {}
         self._named = 0
         self._silent_at: dict[str, int] = {}
+        self._at_rest_from: dict[str, tuple[int, int]] = {}
         self._unproven: dict[str, int] = {}  # their impressions
         self.arms = sum(map(len, self._by_name.values()))
         """Of all experiments."""
@@ -42,6 +43,9 @@ class LiveExperiments(Mapping[str, Experiment]):
 
     def __getitem__(self, name: str) -> Experiment:
         return self._by_name[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_name
 
     def __iter__(self) -> Iterator[str]:
         """The config's own in its order, and then the others by name."""
@@ -89,6 +93,7 @@ class LiveExperiments(Mapping[str, Experiment]):
     def note_traffic(self, name: str) -> None:
         self._silent_at.pop(name, None)
         self._unproven.pop(name, None)
+        self._at_rest_from[name] = self[name].at_rest_from()
         if name in self._tables and not is_template(name):
             return
         arms, settings = self[name].state.arms, self[name].settings
@@ -97,6 +102,11 @@ class LiveExperiments(Mapping[str, Experiment]):
         if settings:
             last = min(int(arms["last_seen"].max(initial=NEVER)), self._clocks.now)
             self._silent_at[name] = last + micros(settings.archive_after or ARCHIVE_AFTER)
+
+    def depending_on_clocks(self, click_clock: int, now: int) -> list[str]:
+        """Those whose policy can change when the clocks move on from these times, without new evidence."""
+        times = self._at_rest_from.items()
+        return [name for name, (closes, warm) in times if closes > click_clock or warm > now]
 
     def take_silent(self) -> dict[str, Experiment]:
         """Remove those that have had no impression for their `archive_after`, and can get no more clicks."""
@@ -125,7 +135,7 @@ class LiveExperiments(Mapping[str, Experiment]):
         return lost
 
     def remove(self, name: str) -> Experiment:
-        for index in (self._silent_at, self._unproven, self.failures):
+        for index in (self._silent_at, self._at_rest_from, self._unproven, self.failures):
             index.pop(name, None)
         self.guarded.discard(name)
         self.arms -= len(self[name])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -46,6 +46,16 @@ def _empty_snapshot(shards: int) -> Snapshot:
     return Snapshot(0, 0, Configure(NEVER, {}), table, counts, 0, NEVER, NEVER, {})
 
 
+class Outdated(NamedTuple):
+    """Experiments whose policy may differ or be gone, the most urgent first. The sets may overlap."""
+
+    changed: set[str]
+    """By their settings or by an operator, or they have ended."""
+    clicked: set[str]
+    aged: set[str]
+    """They have only had impressions, or grown older."""
+
+
 class Learner:
     """Feed it the evidence partition's messages in order."""
 
@@ -59,8 +69,8 @@ class Learner:
         self._inbox: list[Evidence] = []
         self._inbox_bytes = 0
         self._arm_names: dict[int, tuple[str, str]] = {}
-        self.changed: set[str] = set()
-        """Experiments whose policy may differ, or be gone, since the caller last emptied this."""
+        self.changed, self.clicked, self.aged = set[str](), set[str](), set[str]()
+        """See `Outdated`."""
         self.has_news = False
         """Whether anything but ticks has arrived since the last tick."""
         self._is_shard_complete: dict[int, bool] = {}
@@ -72,6 +82,7 @@ class Learner:
         """Is shown each experiment's evidence as it is learned."""
         self._index_arms()
         self._apply_settings()
+        self.aged, self.changed = self.changed, set()  # their policies are published already, or nearly so
 
     @property
     def is_input_complete(self) -> bool:
@@ -112,6 +123,12 @@ class Learner:
         # Any other evidence is a repeat, or follows a lost write, after which its shard starts again.
         elif isinstance(record, Evidence) and record.offset == state.shards[record.shard]["next_offset"]:
             self._receive(record)
+
+    def take_outdated(self) -> Outdated:
+        """Since the last call."""
+        outdated = Outdated(self.changed, self.clicked, self.aged)
+        self.changed, self.clicked, self.aged = set(), set(), set()
+        return outdated
 
     def policy(self, name: str, published_at: datetime) -> Policy | None:
         assessment = self.assessment(name)
@@ -218,8 +235,11 @@ class Learner:
 
     def _enforce_guardrails(self) -> None:
         """Only at ticks, which are in the log, so that every worker stops the same arms."""
-        for name in sorted(self.experiments.guarded & self.changed):
+        guarded = self.experiments.guarded
+        for name in sorted(guarded & self.changed | guarded & self.clicked | guarded & self.aged):
             stops = self.experiments[name].enforce_guardrails(self.click_clock, self._state.max_event_time)
+            if stops:
+                self.changed.add(name)
             self.stops += (
                 f"{name}: A guardrail stopped {arm!r}. {each.reason}" for arm, each in stops.items()
             )
@@ -254,8 +274,7 @@ class Learner:
         self.changed.update(experiments.evicted)
         experiments.evicted.clear()
         if earliest:
-            quiet = experiments.keys() - self.changed
-            self.changed.update(name for name in quiet if self.experiments[name].depends_on_clocks(*earliest))
+            self.aged.update(experiments.depending_on_clocks(*earliest))
         if len(self._arm_names) > 2 * MAX_ARMS_IN_ALL:
             self._index_arms()
 
@@ -276,7 +295,7 @@ class Learner:
         state.untracked_events += untracked
         experiments.arms += len(experiment) - arms_before
         experiments.note_traffic(name)
-        self.changed.add(name)
+        (self.clicked if len(cells.clicks) else self.aged).add(name)
 
     def _index_arms(self) -> None:
         self._arm_names = {
