@@ -119,6 +119,12 @@ class Config(Section):
         """From its own table, or from a template."""
         return self.experiments.get(table_of(experiment, self.experiments) or "")
 
+    def settings_for(self, experiment: str) -> ExperimentConfig:
+        """Of one that is known to have some."""
+        settings = self.settings_of(experiment)
+        assert settings is not None
+        return settings
+
     @property
     def feature_names(self) -> list[str]:
         """If there are any, only these are read from a context."""

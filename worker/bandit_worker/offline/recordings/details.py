@@ -48,6 +48,10 @@ def feature_column(name: str) -> str:
     return f"context.{name}"
 
 
+def watched_column(metric: str) -> str:
+    return f"watch.{metric}"
+
+
 def _texts(queries: Queries, tokens: Table) -> tuple[pl.Series, Bools]:
     """As `as_category` spells them, and which are left for it to spell."""
     texts, kinds = pl.Series([], dtype=pl.String).clear(len(tokens)), tokens["kind"]
@@ -83,6 +87,16 @@ class _Impressions:
 
     def positive_numbers(self, path: Path) -> pl.Series:
         return self._unless_unset(self.numbers(path), 0)
+
+    def integers(self, path: Path) -> pl.Series:
+        """Exact, where a float would round a large one."""
+        tokens = self._queries.tokens(self._evaluate(path))
+        if np.isin(tokens["kind"], (NULL, INTEGER)).all():
+            return pl.Series(tokens["value"].copy()).set(pl.Series(tokens["kind"] == NULL), None)
+        exact, rounded = (
+            each.cast(pl.Int64, strict=False) for each in (self.texts(path), self.numbers(path))
+        )
+        return exact.fill_null(rounded)
 
     def texts(self, path: Path) -> pl.Series:
         texts, is_left = _texts(self._queries, self._queries.tokens(self._evaluate(path)))
@@ -165,7 +179,7 @@ class DetailReader:
     """Watches a decoder, so that a record is read once for both."""
 
     def __init__(self, config: Config, features: Mapping[str, bool], in_full: bool) -> None:
-        """`features` says which are numbers. With `in_full`, also the id and the whole context."""
+        """`features` says which are numbers. With `in_full`, also the ids, version and whole context."""
         self.mapping = config.mappings["impressions"]
         paths, feature_paths = self.mapping.paths, self.mapping.feature_paths(features)
         self._columns: dict[str, tuple[tuple[Path, ...], Callable[[_Impressions, Path], pl.Series]]] = {
@@ -182,6 +196,8 @@ class DetailReader:
         if in_full:
             self._columns |= {
                 "impression_id": (paths["impression_id"], _Impressions.texts),
+                "unit_id": (paths["unit_id"], _Impressions.texts),
+                "policy_version": (paths["policy_version"], _Impressions.integers),
                 "context": (paths["context"], _Impressions.objects),
             }
         self._frames: list[pl.DataFrame] = []

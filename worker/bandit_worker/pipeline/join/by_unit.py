@@ -75,6 +75,9 @@ class UnitJoin:
             arms = memory.placements_at(hosts)["arm"]
             repeats["crossed"] = np.where(arms == repeats["arm"], 0, arms)
             _count_crossovers(step, rows.take(repeated[repeats["crossed"] != 0]), repeats, +1)
+            if step.ledger:
+                crossed = np.flatnonzero(repeats["crossed"])
+                step.ledger.note_crossovers(memory.entries[hosts[crossed]], arms[crossed])
             self.repeats.add(repeats.compress(memory.entries["time"][hosts] >= step.watermark))
 
         if len(opening := np.flatnonzero(outcomes == ACCEPTED)):

@@ -11,9 +11,10 @@ from bandit_worker.pipeline.join.memory import Memory
 
 # What became of a click. The other fields are its impression's, and are 0 unless that `is_found`.
 DECISION = table_type("outcome", "is_found", "time", "arm", "window")
-# Credits with the same `impression`, code and `click` make up one reward. A `click` of 0 is never corrected.
+# Credits with the same `impression`, code and `click` make up one reward.
 CREDIT = table_type("impression", "reward_code", "is_watched", "click", "time", floats=("reward",))
-_WINDOW = table_type("impression", "opened")
+# Something that happened to a unit's window: it was `opened` (1) or withdrawn (-1), or had a crossover.
+_WINDOW_EVENT = table_type("impression", "opened", "crossovers")
 _NET = np.array([GREATEST, SUM_FLOATS])
 
 
@@ -38,17 +39,30 @@ class Ledger:
 
     def note_windows(self, rows: Table, opened: int) -> None:
         """`opened` is -1 for windows that are withdrawn."""
-        self._windows.append(windows := np.empty(len(rows), _WINDOW))
-        windows["impression"], windows["opened"] = impression_keys(rows, rows["arm"]), opened
+        self._note_window_events(impression_keys(rows, rows["arm"]), opened, 0)
         self._has_corrections |= opened < 0
+
+    def note_crossovers(self, windows: Table, arms: Ints) -> None:
+        """With the entry of its window, and that window's arm, for each."""
+        self._note_window_events(impression_keys(windows, arms), 0, 1)
+
+    def windows(self) -> Table:
+        """Those that stand, with their crossovers."""
+        events = concatenate(self._windows, _WINDOW_EVENT).copy()
+        if len(withdrawals := np.flatnonzero(events["opened"] < 0)):
+            # A withdrawn window's exposures are applied again, so it starts afresh if it opens again.
+            keys, which = np.unique(events["impression"], return_inverse=True)
+            last = np.full(len(keys), -1)
+            np.maximum.at(last, which[withdrawals], withdrawals)
+            events = events.compress(np.arange(len(events)) > last[which])
+        return combine(events, np.array([SUM, SUM]))
 
     def accepted(self, keys: Callable[[], Ints]) -> Bools:
         """Which impressions were, or opened a window that stands. `keys` gives theirs, as joined."""
         accepted = np.concatenate(self._accepted)
         if self._windows:
-            windows = combine(concatenate(self._windows, _WINDOW).copy(), np.array([SUM]))
             distinct, firsts = np.unique(keys(), return_index=True)
-            accepted[firsts[np.isin(distinct, windows["impression"][windows["opened"] > 0])]] = True
+            accepted[firsts[np.isin(distinct, self.windows()["impression"])]] = True
         return accepted
 
     def note_decisions(self, memory: Memory, outcomes: Ints, places: Ints) -> None:
@@ -65,7 +79,10 @@ class Ledger:
         credits["impression"] = impression_keys(impressions, cells["arm"])
         credits["reward_code"], credits["is_watched"] = cells["reward_code"], cells["is_watched"]
         # A success is the impression's, whichever clicks made and unmade it.
-        credits["click"] = np.where(cells["reward_code"] & KIND_BITS == BERNOULLI, 1, clicks["click_id"])
+        ids = np.where(
+            clicks["click_id"], clicks["click_id"], clicks["time"] ^ clicks["reward"].view(np.int64)
+        )
+        credits["click"] = np.where(cells["reward_code"] & KIND_BITS == BERNOULLI, 0, ids)
         credits["time"], credits["reward"] = clicks["time"], cells["reward"]
         self._credits.append(credits)
         self._has_corrections |= bool(cells["corrections"].any())
@@ -73,7 +90,8 @@ class Ledger:
     def credits(self) -> Table:
         """A corrected click has its last amount, at the time when that was known."""
         credits = concatenate(self._credits, CREDIT)
-        if not self._has_corrections:
-            return credits
-        is_final = credits["click"] == 0
-        return concatenate([credits[is_final], combine(credits[~is_final], _NET)], CREDIT)
+        return combine(credits.copy(), _NET) if self._has_corrections else credits
+
+    def _note_window_events(self, keys: Ints, opened: int, crossovers: int) -> None:
+        self._windows.append(events := np.empty(len(keys), _WINDOW_EVENT))
+        events["impression"], events["opened"], events["crossovers"] = keys, opened, crossovers
