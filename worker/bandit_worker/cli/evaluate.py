@@ -73,6 +73,9 @@ def _print(result: Evaluation) -> None:
     print()
     print_table(*summary.overview(result))
     print()
+    if watched := summary.watched(result):
+        print_table(*watched)
+        print()
     for warning in result.warnings:
         say(f"warning: {warning}", style="yellow")
     say(result.verdict, style="bold")

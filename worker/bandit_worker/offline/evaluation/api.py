@@ -62,7 +62,7 @@ def evaluate(
         raise BanditError("A recording needs the config that its events were sent for. Pass `config`.")
     config = config or _config_for(frame, experiment)
     name = config.choose_experiment(experiment)
-    own = config.experiments[name]
+    own = config.settings_for(name)
     names = [candidates] if isinstance(candidates, str) else list(candidates)
     given = candidates if isinstance(candidates, Mapping) else {each: each for each in names}
     usual = {each: each for each in (own.policy, "random", *config.variants)}
@@ -79,7 +79,7 @@ def evaluate(
     if folder:
         arm_features = read_arm_features(folder) if arm_features is None else arm_features
         (frame, clicks), events = replay(folder, wanted)
-    kept, notes = usable_rows(frame, name)
+    kept, notes = usable_rows(frame, name, own)
     rows = make_log(frame, kept, wanted, [arm for each in chosen.values() for arm in arms_of(each)], clicks)
     del frame, kept
     is_binary = own.reward == "bernoulli"
@@ -96,7 +96,7 @@ def evaluate(
     # The matrices are small, and threads that spin while they wait cost more than they save.
     with threadpool_limits(1, "blas"):
         model = RewardModel(Design(rows, described), is_binary, reward_model, on_progress)
-        result = Evaluator(model, settings, on_progress).compare(name, chosen, truths, notes)
+        result = Evaluator(model, own, settings, on_progress).compare(name, chosen, truths, notes)
     return result.model_copy(update={"events": events})
 
 
@@ -142,5 +142,5 @@ def _true_value(
     is_folder = isinstance(given, str | os.PathLike)
     frame = replay(Path(given), {})[0].impressions if is_folder else _as_log(given, config)
     frame = frame.with_columns(propensity=pl.lit(1.0), arm=pl.lit(""))  # its own value needs neither
-    rows = make_log(frame, usable_rows(frame, experiment)[0], (), (), None)
+    rows = make_log(frame, usable_rows(frame, experiment, config.settings_for(experiment))[0], (), (), None)
     return float(np.average(rows.reward, weights=rows.sample_weight))

@@ -104,7 +104,7 @@ def _settings(name: str, config: Config, experiment: str) -> ExperimentConfig:
             f"FILE.json or MODULE:CLASS); {suggestion(name, [*BUILT_IN_POLICIES, *config.variants])}"
         )
     try:
-        settings = ExperimentConfig.model_validate(config.experiments[experiment].model_dump() | changes)
+        settings = ExperimentConfig.model_validate(config.settings_for(experiment).model_dump() | changes)
     except ValidationError as error:
         raise BanditError(f"{name}: {describe_problems(error)}") from None
     if settings.policy not in BUILT_IN_POLICIES:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Floats
+from bandit_worker.columns.kernel import Floats, Ints
 from bandit_worker.offline.evaluation.intervals import (
     BLOCKS,
     ENOUGH_CLICKS,
@@ -43,20 +43,28 @@ class Terms:
     """The predicted reward of the candidate's choice."""
     predicted: Floats
     """That of the logged arm."""
+    units: Ints | None = None
+    """Numbered from 0, if some have several rows."""
 
     def take(self, some: slice) -> "Terms":
-        return Terms(*(each[some] for each in vars(self).values()))
+        columns: list[Any] = [None if each is None else each[some] for each in vars(self).values()]
+        return Terms(*columns)
+
+    def by_unit(self, values: Floats) -> Floats:
+        """The sums that are independent of each other."""
+        return values if self.units is None else np.asarray(np.bincount(self.units, values), np.float64)
 
 
 def _block_sums(terms: Terms, options: Options) -> dict[str, Any]:
     """A chunk of rows at a time, so that no summand is ever as long as the log."""
     rows, sums = len(terms.reward), dict[str, Any]()
-    blocks = groups_of(rows, BLOCKS)
+    blocks = groups_of(rows, BLOCKS, terms.units)
+    count = int(blocks.max()) + 1
     for start in range(0, rows, _ROWS_AT_ONCE):
         some = slice(start, start + _ROWS_AT_ONCE)
         part, groups = terms.take(some), blocks[some].astype(np.intp)
         for name, each in _summands(part, rows, options):
-            sums[name] = sums.get(name, 0) + np.bincount(groups, part.sample_weight * each, min(rows, BLOCKS))
+            sums[name] = sums.get(name, 0) + np.bincount(groups, part.sample_weight * each, count)
     return sums
 
 
@@ -126,7 +134,7 @@ class Estimator:
     @cached_property
     def weights_average_one(self) -> bool:
         """E[w] = 1, unless the log lacks support for the candidate or its propensities are wrong."""
-        weights = self._weights("ipw") / self._sums["rows"]
+        weights = self._terms.by_unit(self._weights("ipw") / self._sums["rows"])
         low, high = gamma_interval(weights, float(weights.max()), _SIGNIFICANCE)
         return low <= 1 + _TOLERATED_GAP and high >= 1 - _TOLERATED_GAP
 
@@ -142,14 +150,14 @@ class Estimator:
 
     @cached_property
     def _effective_clicks(self) -> dict[str, float]:
-        reward, counts = self._terms.reward, {}
+        reward, by_unit, counts = self._terms.reward, self._terms.by_unit, {}
         for kind in ("logged", "replay", "ipw"):
             weights = self._weights(kind)
             # Also the number expected, since large weights may have had no click yet.
             expected = effective_count(weights) * effective_count(reward) / len(reward)
-            counts[kind] = min(effective_count(weights * reward), expected)
+            counts[kind] = min(effective_count(by_unit(weights * reward)), expected)
             if self._is_binary:
-                counts[kind] = min(counts[kind], effective_count(weights * (1 - reward)))
+                counts[kind] = min(counts[kind], effective_count(by_unit(weights * (1 - reward))))
         return counts
 
     @cached_property
@@ -177,23 +185,24 @@ class Estimator:
     def _gamma_interval(self, name: str) -> Interval:
         terms, weights, value = self._terms, self._weights(name), self._values[name]
         weights /= self._sums["rows"] if name in ("ipw", "dr") else weights.sum()
-        clicked = weights[terms.reward > 0]
-        low, high = gamma_interval(clicked, float(weights.max()))
+        clicked = terms.by_unit(weights * (terms.reward > 0))
+        largest = float(max(weights.max(), clicked.max()))
+        low, high = gamma_interval(clicked, largest)
         if name in ("dr", "sndr"):  # the weighted clicks, plus a correction whose expectation is 0
             correction = terms.sample_weight * terms.direct / self._sums["rows"] - weights * terms.predicted
-            margin = Z * float(correction.std()) * len(correction) ** 0.5
+            margin = Z * float(np.linalg.norm(terms.by_unit(correction - correction.mean())))
             low, high = combined(value, (float(clicked.sum()), (low, high)), (0, (-margin, margin)))
             # The correction must not take away what the clicks alone leave open.
-            high = max(high, gamma_interval(clicked[:0], float(weights.max()))[1])
+            high = max(high, gamma_interval(clicked[:0], largest)[1])
         return min(max(low, 0.0), 1.0), min(high, 1.0)
 
     def _difference(self) -> Interval:
         """A click counts for the candidate or against it, by whether its weight is above the mean."""
         sums, is_clicked = self._sums, self._terms.reward > 0
         gaps = self._weights("ipw") / sums["weight"] - self._weights("logged") / sums["rows"]
-        parts = []
+        parts, clicked = [], self._terms.by_unit(gaps * is_clicked)
         for sign in (1, -1):
-            amounts = (sign * gaps[is_clicked]).clip(0)
-            low, high = gamma_interval(amounts, max(float((sign * gaps).max()), 0))
+            amounts = (sign * clicked).clip(0)
+            low, high = gamma_interval(amounts, float(max((sign * gaps).max(), amounts.max())))
             parts.append((sign * float(amounts.sum()), (low, high) if sign > 0 else (-high, -low)))
         return combined(self._values["difference"], *parts)

@@ -105,7 +105,7 @@ class EvaluationPass:
     def terms(self) -> Terms:
         log, logged = self._log, self._predictions.predicted
         columns = (self._weight, self._replay_weight, self._direct, logged)
-        terms = Terms(log.sample_weight, log.reward, *columns).take(slice(self._start, None))
+        terms = Terms(log.sample_weight, log.reward, *columns, log.units).take(slice(self._start, None))
         if not self._start:
             return terms
         # The reward model knows the level of the whole log, and these rows may have another.

@@ -1,10 +1,12 @@
 """Compares candidates with the policy that wrote a log."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.units import to_datetime
 from bandit_worker.messages.policy import Policy
 from bandit_worker.offline.evaluation.candidates import Candidate, FixedTable, PolicySettings
@@ -14,7 +16,13 @@ from bandit_worker.offline.evaluation.intervals import ENOUGH_CLICKS
 from bandit_worker.offline.evaluation.learning_candidate import LearningCandidate
 from bandit_worker.offline.evaluation.options import Options
 from bandit_worker.offline.evaluation.propensities import PolicyPropensities, table_propensities
-from bandit_worker.offline.evaluation.results import CandidateResult, Evaluation, ValueEstimate, Verdict
+from bandit_worker.offline.evaluation.results import (
+    CandidateResult,
+    Evaluation,
+    MetricEffect,
+    ValueEstimate,
+    Verdict,
+)
 from bandit_worker.offline.evaluation.reward_model import RewardModel
 from bandit_worker.offline.progress import OnProgress
 
@@ -23,8 +31,10 @@ _ROUNDING = 1e-9
 
 
 class Evaluator:
-    def __init__(self, model: RewardModel, options: Options, on_progress: OnProgress) -> None:
-        self._log, self._is_binary = model.log, model.is_binary
+    def __init__(
+        self, model: RewardModel, settings: ExperimentConfig, options: Options, on_progress: OnProgress
+    ) -> None:
+        self._log, self._is_binary, self._settings = model.log, model.is_binary, settings
         self._options, self._on_progress = options, on_progress
         self._predictions = Predictions(model, partial(on_progress, "Predicting rewards"))
 
@@ -34,13 +44,16 @@ class Evaluator:
         log, predictions = self._log, self._predictions
         results = [self._evaluate(name, each, truths.get(name)) for name, each in candidates.items()]
         ones, clicks = np.broadcast_to(1.0, len(log)), int(np.count_nonzero(log.reward))
-        as_logged = Terms(log.sample_weight, log.reward, ones, ones, ones, ones)  # it needs no reward model
+        as_logged = Terms(
+            log.sample_weight, log.reward, ones, ones, ones, ones, log.units
+        )  # it needs no reward model
         if clicks < ENOUGH_CLICKS:
             few = f"The log has only {clicks} rows with a reward: too few to rank policies that are close."
             notes = [few, *notes]
         ends = (np.arange(1, predictions.periods + 1) * len(log) - 1) // predictions.periods
         return Evaluation(
             experiment=experiment,
+            attribution=self._settings.attribution,
             rows=len(log),
             clicks=clicks,
             logged=Estimator(as_logged, self._is_binary, self._options).estimates(is_covered=False)["logged"],
@@ -83,7 +96,7 @@ class Evaluator:
         is_untried = (traffic > 0) & (np.bincount(log.arm[-len(terms.reward) :], minlength=len(traffic)) == 0)
         untried_share = float(traffic[is_untried].sum() / (traffic.sum() or 1))
         estimator = Estimator(terms, self._is_binary, self._options)
-        estimates = estimator.estimates(is_covered=untried_share <= _TOLERATED_UNTRIED)
+        estimates = estimator.estimates(is_covered := untried_share <= _TOLERATED_UNTRIED)
         logged = estimates.pop("logged")
         difference = _without_rounding(estimates.pop("difference"), logged)
         low, high = difference.interval or (0, 0)
@@ -94,6 +107,7 @@ class Evaluator:
             logged=logged,
             difference=difference,
             verdict="better" if low > 0 else "worse" if high < 0 else "cannot tell",
+            watched={metric: self._effect(metric, terms, is_covered) for metric in log.watched},
             effective_sample_size=estimator.effective_sample_size,
             largest_weight=float(terms.weight.max()),
             mean_weight=estimator.mean_weight,
@@ -106,6 +120,20 @@ class Evaluator:
         result.warnings.extend(self._data_warnings(result, estimator, untried_share))
         result.warnings.extend(self._training_warnings(result, candidate))
         return result
+
+    def _effect(self, metric: str, terms: Terms, is_covered: bool) -> MetricEffect:
+        """By the same weights as the goal. SNIPW needs no reward model."""
+        earned, declared = self._log.watched[metric][-len(terms.reward) :], self._settings.watch.get(metric)
+        is_binary = bool(np.isin(earned, (0, 1)).all()) and (not declared or declared.reward == "bernoulli")
+        estimates = Estimator(replace(terms, reward=earned), is_binary, self._options).estimates(is_covered)
+        difference = _without_rounding(estimates["difference"], estimates["logged"])
+        low, high = difference.interval or (0, 0)
+        return MetricEffect(
+            snipw=estimates["snipw"],
+            logged=estimates["logged"],
+            difference=difference,
+            verdict="higher" if low > 0 else "lower" if high < 0 else "cannot tell",
+        )
 
     def _data_warnings(self, result: CandidateResult, estimator: Estimator, untried: float) -> Iterator[str]:
         if arms := result.untried_arms:
@@ -159,4 +187,12 @@ def _conclusion(results: list[CandidateResult]) -> str:
     if unknown := named("cannot tell"):
         subject = unknown[0] if len(unknown) == 1 else "any other candidate" if sentences else "any candidate"
         sentences.append(f"This log cannot tell whether {subject} is better or worse than the logged policy.")
+    for each in results:
+        changes = [
+            f"{effect.verdict} {name}"
+            for name, effect in each.watched.items()
+            if effect.verdict != "cannot tell"
+        ]
+        if changes:
+            sentences.append(f"With {each.name}, expect {' and '.join(changes)}.")
     return " ".join(sentences)

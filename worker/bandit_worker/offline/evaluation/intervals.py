@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from bandit_worker.columns.kernel import Floats
+from bandit_worker.columns.kernel import Floats, Ints
 
 Interval = tuple[float, float]
 
@@ -21,8 +21,13 @@ _LONGEST_RUN = 16
 _RESAMPLES_AT_ONCE = 500
 
 
-def groups_of(rows: int, groups: int) -> NDArray[np.int16]:
-    """Assigns rows in short runs: a slate mostly stays together, and each group spans the whole log."""
+def groups_of(rows: int, groups: int, units: Ints | None) -> NDArray[np.int16]:
+    """Keeps each unit's rows together, since they are not independent. The `units` are numbered from 0.
+
+    Without units it assigns short runs: a slate mostly stays together, and each group spans the whole log.
+    """
+    if units is not None:
+        return (units % groups).astype(np.int16)
     run = min(max(rows // BLOCKS, 1), _LONGEST_RUN)
     return np.resize(np.arange(groups, dtype=np.int16).repeat(run), rows)
 

@@ -6,6 +6,7 @@ import polars as pl
 from bandit_worker.columns.kernel import Ints
 from bandit_worker.config import Config
 from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.offline.evaluation.log import BanditLog
 from bandit_worker.offline.evaluation.propensities import PolicyPropensities, Propensities
 from bandit_worker.pipeline.engine import Engine
@@ -21,9 +22,12 @@ class LearningCandidate:
         self._log, self._features = log, list(settings.used_features)
         logged = (log.arms[arm] for arm in np.flatnonzero(np.bincount(log.arm)))
         arms = settings.arms or sorted({*logged, *settings.pinned})
-        table = settings.model_dump(exclude={"goal"})  # the log holds only its rewards
+        self._id = "unit_id" if settings.is_by_unit else "impression_id"
+        self._metric = {} if settings.goal == CLICK_METRIC else {"metric": settings.goal}
+        table = settings.model_dump(exclude={"archive_after"})
         table |= {
             "arms": arms,
+            "control": settings.control if settings.control in arms else None,
             "disabled": [arm for arm in settings.disabled if arm in arms],
             "priors": {arm: prior for arm, prior in table["priors"].items() if arm in arms},
         }
@@ -46,7 +50,7 @@ class LearningCandidate:
     def _impressions(self, rows: Ints) -> pl.DataFrame:
         log = self._log
         columns = {
-            "impression_id": rows,
+            self._id: rows,
             "timestamp": pl.Series(log.time[rows]).cast(_TIME),
             "arm": self._arms.gather(log.arm[rows]),
             "position": log.position[rows] + 1,
@@ -65,9 +69,10 @@ class LearningCandidate:
         nothing = np.full(_CLOCK_TICKS, -1)
         return pl.DataFrame(
             {
-                "impression_id": np.append(clicks.rows[due], nothing),
+                self._id: np.append(clicks.rows[due], nothing),
                 "click_id": np.append(due, nothing),
                 "timestamp": pl.Series(np.append(clicks.times[due], [now] * _CLOCK_TICKS)).cast(_TIME),
                 "reward": np.append(clicks.rewards[due], np.zeros(_CLOCK_TICKS)),
+                **self._metric,
             }
         )

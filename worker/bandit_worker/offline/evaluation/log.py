@@ -10,11 +10,12 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from bandit_worker.columns.kernel import Floats, Ints
+from bandit_worker.columns.kernel import Bools, Floats, Ints
+from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.errors import BanditError
 from bandit_worker.core.limits import MAX_POSITION, MAX_REWARD
 from bandit_worker.core.units import SECOND
-from bandit_worker.offline.recordings.details import SAMPLE_WEIGHT, feature_column
+from bandit_worker.offline.recordings.details import SAMPLE_WEIGHT, feature_column, watched_column
 from bandit_worker.offline.recordings.readers.spelling import as_numbers
 from bandit_worker.offline.recordings.series import as_text, json_text
 
@@ -51,6 +52,10 @@ class BanditLog:
     eligible: pl.Series
     """JSON lists, or null where every arm was."""
     clicks: Clicks
+    units: Ints | None
+    """Numbered from 0 in order of appearance, if some have several rows."""
+    watched: dict[str, Floats]
+    """What each row earned of each watched metric."""
 
     def __len__(self) -> int:
         return len(self.arm)
@@ -118,25 +123,82 @@ def _times(column: pl.Series) -> Ints:
     return column.dt.epoch("us").fill_null(0).to_numpy()
 
 
-def usable_rows(frame: pl.DataFrame, experiment: str | None) -> tuple[Ints | None, list[str]]:
+def _flags(frame: pl.DataFrame, name: str) -> Bools:
+    """From booleans, or from how a CSV file spells them."""
+    if (column := frame.get_column(name, default=None)) is None:
+        return np.zeros(len(frame), np.bool_)
+    if column.dtype == pl.String:
+        column = column.str.to_lowercase().is_in(["true", "1"])
+    return np.asarray(column.cast(pl.Boolean).fill_null(False))
+
+
+def _first_rows(ids: pl.Series) -> Ints:
+    """The first row that has each one's unit. A row with no unit is one of its own."""
+    frame = ids.to_frame("unit").with_row_index()
+    is_known = pl.col("unit") != "" if ids.dtype == pl.String else pl.col("unit").is_not_null()
+    firsts = pl.when(is_known).then(pl.col("index").first().over("unit")).otherwise("index")
+    return frame.select(firsts).to_series().to_numpy()
+
+
+def _has_come_before(frame: pl.DataFrame, among: Bools) -> Bools:
+    found, rows = np.zeros(len(frame), np.bool_), np.flatnonzero(among)
+    if "unit_id" in frame.columns:
+        if "timestamp" in frame.columns:
+            rows = rows[np.argsort(_times(frame["timestamp"])[rows], kind="stable")]
+        found[rows] = _first_rows(frame["unit_id"].gather(rows)) != np.arange(len(rows))
+    return found
+
+
+def _units(frame: pl.DataFrame) -> Ints | None:
+    if "unit_id" not in frame.columns or frame["unit_id"].null_count() == len(frame):
+        return None
+    is_first = (firsts := _first_rows(frame["unit_id"])) == np.arange(len(frame))
+    return None if is_first.all() else np.asarray((is_first.cumsum() - 1)[firsts])
+
+
+def _watched(frame: pl.DataFrame) -> dict[str, Floats]:
+    """The columns of another experiment's metrics are null."""
+    prefix = watched_column("")
+    return {
+        name.removeprefix(prefix): _checked(frame, name, -MAX_REWARD, MAX_REWARD, default=0)
+        for name in frame.columns
+        if name.startswith(prefix) and frame[name].null_count() < len(frame)
+    }
+
+
+def usable_rows(
+    frame: pl.DataFrame, experiment: str, settings: ExperimentConfig
+) -> tuple[Ints | None, list[str]]:
     """The rows to evaluate on, or None for all; and notes on the others."""
     if "propensity" not in frame.columns:
         raise BanditError(_NO_PROPENSITIES)
-    keep, notes = np.ones(len(frame), np.bool_), []
-    if "experiment" in frame.columns and experiment:
+    keep, notes, noun = np.ones(len(frame), np.bool_), [], f"{settings.attribution}s"
+    if "experiment" in frame.columns:
         keep = (frame["experiment"] == experiment).fill_null(True).to_numpy().copy()
     if not keep.any():
         raise BanditError(f"The log has no valid impression{f' of {experiment!r}' if len(frame) else ''}.")
+    is_kept = _flags(frame, "kept")
+    if settings.is_by_unit and settings.sticky:  # an application that keeps arms itself may not say so
+        is_kept = is_kept | _has_come_before(frame, keep)
+    if count := np.count_nonzero(keep & is_kept):
+        notes.append(
+            f"{count:,} rows are left out, since their unit was kept on an earlier arm and nothing was "
+            "drawn. The result is for the others."
+        )
+        keep &= ~is_kept
+        if not keep.any():
+            raise BanditError(
+                "Every row's unit was kept on an arm from before the log began, so the log has no draw to "
+                "evaluate. Record from the start of the experiment."
+            )
     if not (is_known := frame["propensity"].is_not_null().to_numpy())[keep].any():
         raise BanditError(_NO_PROPENSITIES)
     if count := np.count_nonzero(keep & ~is_known):
-        notes.append(
-            f"{count:,} impressions have no propensity and are left out. The result is for the others."
-        )
+        notes.append(f"{count:,} {noun} have no propensity and are left out. The result is for the others.")
         keep &= is_known
-    if "window_open" in frame.columns and (count := np.count_nonzero(keep & frame["window_open"].to_numpy())):
-        notes.append(f"{count:,} impressions are left out, since their clicks could still have come.")
-        keep &= ~frame["window_open"].to_numpy()
+    if count := np.count_nonzero(keep & (is_open := _flags(frame, "window_open"))):
+        notes.append(f"{count:,} {noun} are left out, since their clicks could still have come.")
+        keep &= ~is_open
         if not keep.any():
             raise BanditError(
                 "Every attribution window is still open where the clicks end. Record for longer; or, if no "
@@ -191,6 +253,8 @@ def make_log(
         contexts=feature_frame(frame, features).rechunk(),
         eligible=eligible.rechunk(),
         clicks=arrivals,
+        units=_units(frame),
+        watched=_watched(frame),
     )
 
 

@@ -57,6 +57,7 @@ def render_report(result: Evaluation) -> str:
         (each.name, _table(summary.estimates(each)) + _paragraphs(each.warnings, "warning"))
         for each in result.candidates
     )
+    watched = summary.watched(result)
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width,initial-scale=1">',
@@ -65,11 +66,12 @@ def render_report(result: Evaluation) -> str:
         _paragraphs([result.verdict], "verdict"),
         _paragraphs(summary.opening(result)) + _paragraphs(result.warnings, "warning"),
         _section(
-            "Reward for each impression",
+            f"Reward for each {result.attribution}",
             "Bars and grey bands are 95% intervals. A dot with no bar has no valid interval. The verdict "
             "follows from the interval of the difference, which is in the table.",
             _scrolling(plot.comparison(result)) + _table(summary.overview(result)),
         ),
+        _section("Watched metrics", "By the same weights as the reward.", _table(watched)) if watched else "",
         _section(
             "Every estimate", "DM, Switch-DR and DR-os are only as right as the reward model.", _grid(details)
         ),
@@ -86,4 +88,4 @@ def render_report(result: Evaluation) -> str:
             _grid((name, plot.traffic(each, result.times)) for name, each in series),
         ),
     ]
-    return "\n".join(parts) + "\n</html>\n"
+    return "\n".join(filter(None, parts)) + "\n</html>\n"

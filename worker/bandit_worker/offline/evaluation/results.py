@@ -1,6 +1,8 @@
-"""What `evaluate` returns. Every value is a reward for one impression."""
+"""What `evaluate` returns. Every value is a reward for one impression, or one unit."""
 
 from typing import Literal
+
+from pydantic import Field
 
 from bandit_worker.messages.status import EventCounts
 from bandit_worker.messages.versioned import Model, Versioned
@@ -28,6 +30,15 @@ class TimeSeries(Model):
     by the logged policy."""
 
 
+class MetricEffect(Model):
+    """What a candidate would have done to a watched metric."""
+
+    snipw: ValueEstimate
+    logged: ValueEstimate
+    difference: ValueEstimate
+    verdict: Literal["higher", "lower", "cannot tell"]
+
+
 class CandidateResult(Model):
     name: str
     rows: int
@@ -38,6 +49,7 @@ class CandidateResult(Model):
     difference: ValueEstimate
     """SNIPW less `logged`. The verdict follows from its interval."""
     verdict: Verdict
+    watched: dict[str, MetricEffect] = Field(default_factory=dict)
     effective_sample_size: float
     largest_weight: float
     mean_weight: float
@@ -59,6 +71,8 @@ class ModelFit(Model):
 
 class Evaluation(Versioned):
     experiment: str
+    attribution: Literal["impression", "unit"] = "impression"
+    """What a row is: an impression, or a unit's first exposure with all that its window earned."""
     rows: int
     clicks: int
     """Rows with a reward."""

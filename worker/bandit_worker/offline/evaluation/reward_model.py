@@ -75,7 +75,7 @@ class RewardModel:
     def __init__(self, design: Design, is_binary: bool, given: Any, on_progress: OnProgress) -> None:
         """`given` is a scikit-learn estimator, each arm's reward at each position, or None."""
         self.log, self.is_binary, self._design = design.log, is_binary, design
-        self.folds: Any = groups_of(len(self.log), FOLDS).astype(np.int8)
+        self.folds: Any = groups_of(len(self.log), FOLDS, self.log.units).astype(np.int8)
         self._rows, self._weights = self._sample(given)
         # Rows that share a fold are not evidence for each other.
         self._trainings = [self.folds[self._rows] != fold for fold in range(FOLDS)]

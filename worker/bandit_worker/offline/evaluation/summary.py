@@ -30,7 +30,7 @@ def opening(result: Evaluation) -> list[str]:
     fit = result.reward_model
     later = {each.rows: each.logged for each in result.candidates if each.rows < result.rows}
     return [
-        f"{result.rows:,} impressions, {result.clicks:,} with a reward. The logged policy earned "
+        f"{result.rows:,} {result.attribution}s, {result.clicks:,} with a reward. The logged policy earned "
         f"{number(result.logged.value)} for each (95% interval: {span(result.logged)}).",
         *(
             f"A frozen candidate is evaluated on the last {rows:,}, where the logged policy earned "
@@ -56,6 +56,22 @@ def overview(result: Evaluation) -> list[list[str]]:
         for each in result.candidates
     ]
     return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+def watched(result: Evaluation) -> list[list[str]]:
+    """Empty if no metric is watched."""
+    rows = [
+        [
+            *(each.name, metric, number(effect.snipw.value), number(effect.logged.value)),
+            *(number(effect.difference.value, "+"), span(effect.difference, "+"), effect.verdict),
+        ]
+        for each in result.candidates
+        for metric, effect in each.watched.items()
+    ]
+    return rows and [
+        ["candidate", "watched", "SNIPW", "logged", "difference", "95% interval", "verdict"],
+        *rows,
+    ]
 
 
 def estimates(candidate: CandidateResult) -> list[list[str]]:
