@@ -174,6 +174,7 @@ def test_the_selector_example(deploy, tmp_path):
 @pytest.mark.parametrize("command", [each for each in SIMULATIONS if each != "bandit-worker simulate"])
 @pytest.mark.slow
 def test_a_simulation(command, tmp_path):
+    (tmp_path / "checkout.toml").write_text(blocks("docs/simulate.md", "toml")[0])
     assert output_of(typed(command, "--runs", 1), tmp_path)
 
 

@@ -12,6 +12,13 @@ disabled = ["broken"]
 reward = "gaussian"
 policy = "ucb"
 
+[experiments.checkout]
+arms = ["old", "new"]
+attribution = "unit"
+goal = "purchase"
+attribution_window = "1d"
+watch = { refund = { max_lift = 0.1 }, wait = { reward = "gaussian" } }
+
 [experiments.banner]
 arms = ["a", "b"]
 priors = { a = { mean = 0.1, impressions = 10 }, b = { mean = 0.3, impressions = 10 } }
@@ -69,6 +76,26 @@ def test_the_config_supplies_arms_and_settings(simulate):
     assert "Rates from the priors: a 0.1, b 0.3" in simulate("c.toml --experiment banner --policy random")
 
 
+@pytest.mark.slow
+def test_a_unit_experiment_reports_its_comparisons_and_stops(simulate):
+    command = "c.toml --experiment checkout --policy thompson --rates 4%,5% --traffic 3000/h --rates refund:"
+    harmful, harmless = (
+        json.loads(simulate(f"{command}{each} --json"))["policies"][0] for each in ("1%,2%", "1%,1%")
+    )
+    assert [
+        (each["metric"], round(each["true_lift"], 9), each["significant_runs"])
+        for each in harmless["comparisons"]
+    ] == [
+        ("purchase", 0.25, 1),
+        ("refund", 0, 0),
+    ]
+    assert [each["stops"][0]["stopped_runs"] for each in (harmful, harmless)] == [1, 0]
+    assert harmful["stops"][0]["median_stopped_s"] >= harmful["comparisons"][1]["median_significant_s"]
+    assert harmful["best_arm_share"] < 0.3 < 0.8 < harmless["best_arm_share"]
+    text = simulate(f"{command}1%,2% --duration 1h")
+    assert all(each in text for each in ("wait: it never occurs", "Against the control, old", "stopped by a"))
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
@@ -94,6 +121,12 @@ def test_the_config_supplies_arms_and_settings(simulate):
         ("c.toml --experiment shops", "did you mean 'shop'"),
         ("c.toml --experiment shop", "--rates"),
         ("c.toml --experiment shop --rates 1,2", "Give --deviation"),
+        ("--returning 50%", 'attribution = "unit"'),
+        ("c.toml --experiment checkout --returning 100%", "from 0 to 99%"),
+        ("c.toml --experiment checkout --rates refnd:1%,2%", "did you mean 'refund'"),
+        ("c.toml --experiment checkout --rates refund:1%", "each of the 2 arms"),
+        ("c.toml --experiment checkout --delay refund:1h", "--rates refund:RATES"),
+        ("c.toml --experiment checkout --rates wait:3,4", "--deviation wait:NUMBER"),
         ("c.toml --experiment banner --rates 0.1,0.2,0.3", "each of the 2 arms"),
         ("c.toml --experiment banner --rates a=0.1,c=0.2", "lacks the config's arm 'b'"),
     ],

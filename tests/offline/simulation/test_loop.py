@@ -6,6 +6,7 @@ import pytest
 
 from bandit_worker import Engine
 from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.offline.simulation.comparisons import Milestones
 from bandit_worker.offline.simulation.demo.backends import demo_config
 from bandit_worker.offline.simulation.demo.website import EXPERIMENT, WORLD, next_events, start_visitors
 from bandit_worker.offline.simulation.feedback import AggregateFeedback, EventFeedback
@@ -85,13 +86,13 @@ def test_the_demo_logs_true_propensities_and_sends_each_click_once_it_is_due():
 def test_a_report_by_hand():
     world = replace(constant(rng(), np.array([0.1, 0.3]), 0, steps=2), visitors=np.array([100, 100]))
     trials = [
-        Trial(world, np.array([[50, 50], [0, 100]]), FirstVerdict(60, 0)),
-        Trial(world, np.array([[50, 50], [100, 0]]), FirstVerdict(120, 2 / 3)),
-        Trial(world, np.array([[50, 50], [50, 50]]), None),
+        Trial(world, np.array([[50, 50], [0, 100]]), FirstVerdict(60, 0), Milestones()),
+        Trial(world, np.array([[50, 50], [100, 0]]), FirstVerdict(120, 2 / 3), Milestones()),
+        Trial(world, np.array([[50, 50], [50, 50]]), None, Milestones()),
     ]
-    report = summarise({"p": trials}, tolerated_loss=0.01)
+    report = summarise({"p": trials}, ExperimentConfig(tolerated_loss=0.01))
     assert (report.visitors, report.best_reward, report.even_split_regret) == pytest.approx((200, 60, 20))
-    assert report.policies[0].model_dump(exclude={"policy"}) == pytest.approx(
+    assert report.policies[0].model_dump(exclude={"policy", "comparisons", "stops"}) == pytest.approx(
         {
             "regret": 20,
             "regret_error": 10 / 3**0.5,

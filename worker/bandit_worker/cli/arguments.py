@@ -20,16 +20,24 @@ def _describe_simulate(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("config", type=Path, nargs="?", metavar="CONFIG", help="supplies the settings and the arms")
     add("--experiment", metavar="NAME", help="which one, if CONFIG has several")
-    add("--rates", help="each arm's true mean reward, as in 0.04,0.05 or old=4%%,new=5%%")
+    add("--rates", action="append", help="each arm's true mean reward, as in 0.04,0.05 or old=4%%,new=5%%")
     add("--traffic", help="visitors for each s, m, h or d (default: 1000/h)")
     add("--duration", help="default: 14d")
-    add("--delay", help="how long a click typically takes (default: a tenth of the attribution window)")
-    add("--deviation", type=float, help="the standard deviation of a gaussian reward")
+    add(
+        "--delay",
+        action="append",
+        help="how long a click typically takes (default: a tenth of the attribution window)",
+    )
+    add("--deviation", action="append", help="the standard deviation of a gaussian reward")
+    add("--returning", metavar="SHARE", help="of a unit experiment's visits, by known units (default: 50%%)")
     add("--scenario", metavar="NAME", help="a built-in world instead, such as steady, daily or switch")
     add("--policy", dest="policies", action="append", metavar="NAME", help="repeat it to compare several")
     add("--runs", type=_between(1, 10_000), help="for each policy (default: 20, or 2 of a scenario)")
     add("--seed", type=_between(0, 2**32), default=0, help="default: 0")
     add("--plot", type=Path, metavar="FILE", help="default: bandit-simulation.png, or none with --json")
+    command.epilog = (
+        "For a watched metric, repeat --rates, --delay or --deviation, as in --rates refund:2%,3%."
+    )
 
 
 def _positive(text: str) -> float:

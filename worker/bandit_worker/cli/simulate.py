@@ -1,5 +1,6 @@
 """The `simulate` command: runs the trials under a progress bar, and prints what they show."""
 
+import logging
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from bandit_worker.cli.outputs import check_plot
 from bandit_worker.cli.progress import ProgressDisplay
 from bandit_worker.cli.text import make_console, print_table, say
 from bandit_worker.config import Config
+from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.offline.simulation.loop import run_closed_loop
 from bandit_worker.offline.simulation.plan import (
     SimulationPlan,
@@ -19,6 +21,7 @@ from bandit_worker.offline.simulation.plan import (
 )
 from bandit_worker.offline.simulation.trial import SimulationReport, Trial, record_trial, summarise
 from bandit_worker.offline.simulation.world import time_unit
+from bandit_worker.pipeline import driver
 
 
 def run_simulation(
@@ -41,13 +44,17 @@ def run_simulation(
     if not json:
         say(*plan.description.splitlines())
 
+    driver.logger.setLevel(logging.ERROR)  # the report counts the arms that are stopped
     trials = _run_trials(plan, names, runs or plan.usual_runs, seed)
-    report = summarise(trials, plan.settings.tolerated_loss)
+    report = summarise(trials, plan.settings)
     if json:
         print(report.model_dump_json())
     else:
         is_clicks = scenario is not None or plan.settings.reward == "bernoulli"
-        _print_report(report, "clicks" if is_clicks else "in reward")
+        goal = plan.settings.goal
+        unit = f"in {goal}" if goal != CLICK_METRIC else "clicks" if is_clicks else "in reward"
+        _print_report(report, unit, "units' windows" if plan.settings.is_by_unit else "visitors")
+        _print_comparisons(report, plan.settings.control_arm)
     if plot:
         from bandit_worker.offline.simulation.plot import save_plot
 
@@ -70,14 +77,14 @@ def _run_trials(plan: SimulationPlan, policies: list[str], runs: int, seed: int)
     return trials
 
 
-def _print_report(report: SimulationReport, unit: str) -> None:
+def _print_report(report: SimulationReport, unit: str, visitors: str) -> None:
     def amount(value: float) -> str:
         is_whole = 100 <= max(report.even_split_regret, abs(value)) < 1e15
         return f"{round(value):,}" if is_whole else f"{value:.3g}"
 
     make_console().print(
         f"\nAlways showing the best arm would earn {amount(report.best_reward)} {unit} from "
-        f"{report.visitors:,} visitors.\nAn even split loses {amount(report.even_split_regret)} of that. "
+        f"{report.visitors:,} {visitors}.\nAn even split loses {amount(report.even_split_regret)} of that. "
         f"Over {report.runs} run{'s' * (report.runs > 1)}:\n"
     )
     rows = [["policy", "loses", "saves", "on best", "half decided", "90% decided", "wrong"]]
@@ -94,6 +101,43 @@ def _print_report(report: SimulationReport, unit: str) -> None:
         duration = f"the test is typically decided after {_span(first.median_decided_s)}"
     change = f"{amount(abs(first.saved))} {unit} {'more' if first.saved >= 0 else 'less'}"
     say("", f"With {first.policy}, {duration}.", f"In all it earns {change} than an even split.")
+    if any(each.stopped_runs for each in first.stops):
+        say("That split has no guardrail, so it goes on showing the arms that were stopped.")
+
+
+def _print_comparisons(report: SimulationReport, control: str | None) -> None:
+    comparisons = [
+        [
+            *(
+                policy.policy,
+                each.arm,
+                each.metric,
+                "none" if each.true_lift is None else f"{each.true_lift:+.1%}",
+            ),
+            *(
+                f"{each.significant_runs} of {report.runs}",
+                _span(each.median_significant_s),
+                _span(each.slow_significant_s),
+            ),
+        ]
+        for policy in report.policies
+        for each in policy.comparisons
+    ]
+    stops = [
+        [policy.policy, each.arm, f"{each.stopped_runs} of {report.runs}", _span(each.median_stopped_s)]
+        for policy in report.policies
+        for each in policy.stops
+    ]
+    if comparisons:
+        say("", f"Against the control, {control}:", "")
+        print_table(
+            ["policy", "arm", "metric", "true lift", "significant", "half by", "90% by"], *comparisons
+        )
+    if stops:
+        print()
+        print_table(["policy", "arm", "stopped by a guardrail", "half by"], *stops)
+    if comparisons:
+        print()
 
 
 def _span(span_s: float | None) -> str:

@@ -11,7 +11,7 @@ from bandit_worker.columns.kernel import Floats, Ints
 from bandit_worker.config import Config
 from bandit_worker.core.outcomes import OUTCOMES
 from bandit_worker.core.units import SECOND
-from bandit_worker.messages.events import STREAMS
+from bandit_worker.messages.events import CLICK_METRIC, STREAMS
 from bandit_worker.offline.simulation.visitors import StepEvents, as_columns
 from bandit_worker.offline.simulation.world import World
 from bandit_worker.pipeline.driver import Driver
@@ -24,7 +24,7 @@ from bandit_worker.pipeline.formats.evidence import (
     delay_bin,
     size_class,
 )
-from bandit_worker.pipeline.formats.shuffle import REWARD_CODES, ArmNames
+from bandit_worker.pipeline.formats.shuffle import KEPT, ArmNames, reward_code, watched_codes
 
 EXPERIMENT = "simulation"
 
@@ -34,9 +34,15 @@ class EventFeedback:
 
     def __init__(self, world: World, config: Config) -> None:
         self.pipeline, self._arms = Engine(config), pl.Series(world.arms)
+        settings = config.experiments[EXPERIMENT]
+        self._id_field, metrics = (
+            "unit_id" if settings.is_by_unit else "impression_id",
+            [settings.goal, *world.watched],
+        )
+        self._metrics = None if metrics == [CLICK_METRIC] else pl.Series(metrics)
 
     def learn(self, batch: StepEvents) -> None:
-        self.pipeline.process(*as_columns(batch, self._arms))
+        self.pipeline.process(*as_columns(batch, self._arms, self._id_field, self._metrics))
 
 
 def _each(classify: Callable[[Any], int], values: Ints | Floats) -> Ints:
@@ -49,20 +55,28 @@ class AggregateFeedback:
 
     def __init__(self, world: World, config: Config) -> None:
         self.pipeline, self._batches = Driver(config), 0
-        self._reward_code = REWARD_CODES[world.reward]
+        settings = config.experiments[EXPERIMENT]
+        self._reward_codes = np.array(
+            [reward_code(settings), *map(watched_codes(settings).get, world.watched)]
+        )
         self._level = bucket_level(round(world.window_s * SECOND))
         names = msgspec.msgpack.encode([(EXPERIMENT, arm) for arm in world.arms])
         self._names = ArmNames(np.arange(len(world.arms)) + 1, names)
 
     def learn(self, batch: StepEvents) -> None:
-        arms, groups = np.flatnonzero(batch.shown), batch.clicks
+        shown, groups = np.array([batch.shown - batch.kept, batch.kept]), batch.clicks
+        is_kept, arms = shown.nonzero()
         impressions, clicks = np.zeros(len(arms), IMPRESSION_CELL), np.zeros(len(groups), CLICK_CELL)
         impressions["arm"], clicks["arm"] = self._names.keys[arms], self._names.keys[groups["arm"]]
         for cells, shown_at in ((impressions, batch.shown_at), (clicks, groups["shown_at"])):
-            cells["reward_code"] = self._reward_code
             cells["level"], cells["bucket"] = self._level, shown_at >> self._level
         impressions["first"] = impressions["last"] = batch.shown_at
-        impressions["impressions"] = batch.shown[arms]
+        impressions["reward_code"], impressions["impressions"] = self._reward_codes[0], shown[is_kept, arms]
+        impressions["flags"], clicks["flags"] = KEPT * is_kept, KEPT * groups["is_kept"]
+        clicks["reward_code"], clicks["is_watched"] = (
+            self._reward_codes[groups["metric"]],
+            groups["metric"] > 0,
+        )
         clicks["delay_bin"] = _each(delay_bin, groups["time"] - groups["shown_at"])
         clicks["size"] = _each(size_class, groups["reward"])
         clicks["clicks"], clicks["reward"] = groups["count"], groups["count"] * groups["reward"]

@@ -10,9 +10,9 @@ import numpy as np
 from bandit_worker.columns.kernel import Ints
 from bandit_worker.config import Config
 from bandit_worker.config.experiment import ExperimentConfig
-from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.messages.policy import Policy
 from bandit_worker.offline.simulation.feedback import EXPERIMENT, AggregateFeedback, EventFeedback, Feedback
+from bandit_worker.offline.simulation.units import ReturningUnits
 from bandit_worker.offline.simulation.visitors import Visitors, arm_weights
 from bandit_worker.offline.simulation.world import World
 
@@ -36,16 +36,20 @@ def run_closed_loop(
     def config_at(step: int) -> Config:
         arms, window = tuple(compress(world.arms, live[step])), timedelta(seconds=world.window_s)
         update = {"arms": arms, "reward": world.reward, "attribution_window": window}
-        return Config(experiments={EXPERIMENT: settings.model_copy(update=update | {"goal": CLICK_METRIC})})
+        return Config(experiments={EXPERIMENT: settings.model_copy(update=update)})
 
     feedback, visitors = kind(world, config_at(0)), Visitors(world, rng)
+    units = ReturningUnits(world, rng) if settings.sticky and world.returning is not None else None
     policy = feedback.pipeline.policy(EXPERIMENT)
     for step in range(len(live)):
         if step and (live[step] != live[step - 1]).any():
             feedback.pipeline.configure(config_at(step))
             policy = feedback.pipeline.policy(EXPERIMENT)
         assert policy
-        batch = visitors.visit(step, arm_weights(world, policy))
+        weights = arm_weights(world, policy)
+        batch = visitors.visit(step, weights, units.kept(step, weights) if units else None)
+        if units:
+            units.note(step, batch.shown)
         feedback.learn(batch)
         policy = feedback.pipeline.policy(EXPERIMENT)
         assert policy

@@ -2,7 +2,9 @@
 
 import math
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,28 +12,54 @@ import numpy as np
 from bandit_worker.bandits.policies.loading import BUILT_IN_CLASSES, load_class
 from bandit_worker.config import Config
 from bandit_worker.config.durations import format_duration, parse_duration
-from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.config.experiment import ExperimentConfig, Reward
 from bandit_worker.config.policies import is_policy_name, policy_spec
 from bandit_worker.config.section import suggestion
 from bandit_worker.core.errors import BanditError
 from bandit_worker.core.limits import MAX_REWARD
+from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.offline.simulation.feedback import EXPERIMENT
 from bandit_worker.offline.simulation.scenarios import SCENARIOS, Scenario, custom_world
+from bandit_worker.offline.simulation.units import with_returning_units
+from bandit_worker.offline.simulation.world import World
 
 _EXAMPLE_ARMS, _EXAMPLE_RATES = ("a", "b", "c"), (0.04, 0.05)
 _MOST_ARMS, _MOST_VISITORS, _MOST_DAYS = 1000, 10**14, 1000
 _RUNS, _SCENARIO_RUNS = 20, 2
+_RETURNING, _MOST_RETURNING = "50%", 0.99
+_FOR_EACH_METRIC = ("rates", "delay", "deviation")
 
 
 @dataclass(frozen=True)
 class TrafficFlags:
     """The flags that describe the user's own world, as typed. None means the default."""
 
-    rates: str | None = None
+    rates: list[str] | None = None
     traffic: str | None = None
     duration: str | None = None
-    delay: str | None = None
-    deviation: float | None = None
+    delay: list[str] | None = None
+    deviation: list[str] | None = None
+    returning: str | None = None
+
+    def by_metric(self, settings: ExperimentConfig) -> dict[str, dict[str, str]]:
+        """A value is the goal's, unless it starts with a metric's name and a colon."""
+        found: dict[str, dict[str, str]] = {metric: {} for metric in settings.rewards}
+        for flag in _FOR_EACH_METRIC:
+            for text in getattr(self, flag) or ():
+                metric, value = _metric_and_value(flag, text, settings)
+                found[metric][flag] = value
+        return found
+
+
+def _metric_and_value(flag: str, text: str, settings: ExperimentConfig) -> tuple[str, str]:
+    for metric in sorted(settings.rewards, key=len, reverse=True):
+        if text.startswith(f"{metric}:"):
+            return metric, text.removeprefix(f"{metric}:")
+    name, colon, _ = text.partition(":")
+    if colon and settings.arms and not any(":" in arm for arm in settings.arms):
+        hint = suggestion(name, list(settings.rewards))
+        raise BanditError(f"--{flag}: the experiment has no metric {name!r}; {hint}")
+    return settings.goal, text
 
 
 class SimulationPlan(NamedTuple):
@@ -47,7 +75,8 @@ def plan_simulation(
     if experiment and not config:
         raise BanditError("--experiment picks from a config. Give CONFIG too.")
     config = config or Config(experiments={EXPERIMENT: ExperimentConfig()})
-    settings = config.experiments[config.choose_experiment(experiment)]
+    settings = config.settings_for(config.choose_experiment(experiment or _only_table(config)))
+    settings = settings.model_copy(update={"archive_after": None})
     if scenario is None:
         return _plan_own_world(settings, config.publish_interval.total_seconds(), flags)
     if scenario not in SCENARIOS:
@@ -55,9 +84,15 @@ def plan_simulation(
     for flag, value in vars(flags).items():
         if value is not None:
             raise BanditError(f"A scenario has its own arms and traffic. Leave out --{flag} or --scenario.")
-    settings = settings.model_copy(update={"disabled": (), "pinned": {}, "priors": {}})
+    unset = ("arms", "disabled", "pinned", "priors", "control", "attribution", "goal", "watch")
+    settings = settings.model_copy(update={key: getattr(ExperimentConfig(), key) for key in unset})
     description = f"{scenario}: {SCENARIOS[scenario].__doc__}"
     return SimulationPlan(SCENARIOS[scenario], settings, description, _SCENARIO_RUNS)
+
+
+def _only_table(config: Config) -> str | None:
+    """A template stands for any of its experiments."""
+    return next(iter(config.experiments)) if len(config.experiments) == 1 else None
 
 
 def choose_policies(names: list[str] | None, settings: ExperimentConfig) -> list[str]:
@@ -74,41 +109,79 @@ def choose_policies(names: list[str] | None, settings: ExperimentConfig) -> list
 
 
 def _plan_own_world(settings: ExperimentConfig, interval_s: float, flags: TrafficFlags) -> SimulationPlan:
-    means, source = _means(flags.rates, settings)
+    given = flags.by_metric(settings)
+    own = given.pop(settings.goal)
+    means, source = _means(own.get("rates"), settings)
     table: dict[str, Any] = settings.model_dump() | {"arms": list(means), "disabled": []}
     for key in ("pinned", "priors"):
         table[key] = {arm: each for arm, each in table[key].items() if arm not in settings.disabled}
-    settings = Config.from_table({"experiments": {EXPERIMENT: table}}, "--rates").experiments[EXPERIMENT]
+    table["control"] = None if settings.control in settings.disabled else settings.control
+    served = Config.from_table({"experiments": {EXPERIMENT: table}}, "--rates").experiments[EXPERIMENT]
 
-    traffic = flags.traffic or "1000/h"
-    duration = flags.duration or "14d"
-    window = settings.attribution_window
-    delay = flags.delay or format_duration(window / 10)
-    per_second = _per_second(traffic)
-    duration_s = _seconds("duration", duration)
-    delay_s = _seconds("delay", delay)
+    traffic, duration = flags.traffic or "1000/h", flags.duration or "14d"
+    delay = own.get("delay") or _tenth(settings.attribution_window)
+    per_second, duration_s = _per_second(traffic), _seconds("duration", duration)
     if duration_s > _MOST_DAYS * 86400:
         raise BanditError(f"--duration can be at most {_MOST_DAYS}d.")
     if not 1 <= per_second * duration_s <= _MOST_VISITORS:
         raise BanditError(f"--traffic and --duration must make between 1 and {_MOST_VISITORS:,} visitors.")
-    if delay_s >= window.total_seconds():
-        raise BanditError(
-            f"--delay must be shorter than the attribution window, {format_duration(window)}. "
-            "Set a longer attribution_window in CONFIG."
-        )
     world = custom_world(
         means,
-        settings,
+        served,
         per_second=per_second,
         duration_s=duration_s,
-        median_delay_s=delay_s,
-        deviation=_deviation(flags.deviation, settings),
+        median_delay_s=_delay_s(delay, settings),
+        deviation=_deviation(own.get("deviation"), settings.reward),
         publish_interval_s=interval_s,
     )
-    listed = ", ".join(f"{arm} {mean:g}" for arm, mean in list(means.items())[:8])
-    listed += ", ..." if len(means) > 8 else ""
-    description = f"{source}: {listed}.\nTraffic of {traffic} for {duration}. A click takes about {delay}."
-    return SimulationPlan(lambda _: world, settings, description, _RUNS)
+    takes = "A click takes" if settings.goal == CLICK_METRIC else f"The goal, {settings.goal}, takes"
+    lines = [f"{source}: {_listed(means)}.", f"Traffic of {traffic} for {duration}. {takes} about {delay}."]
+    if settings.is_by_unit:
+        world = with_returning_units(world, share := _returning(flags.returning or _RETURNING))
+        how = "keep their arms" if settings.sticky else "draw again once their windows have closed"
+        lines.append(f"{100 * share:g}% of the visits are by units that have come before, which {how}.")
+    elif flags.returning:
+        raise BanditError('--returning is for an experiment with attribution = "unit" in CONFIG.')
+    watched = {}
+    for metric, texts in given.items():
+        if texts:
+            texts = {"delay": delay} | texts
+            watched[metric] = _watched(
+                world, metric, texts, settings.model_copy(update={"arms": settings.arms or served.arms})
+            )
+            rates = _listed(dict(zip(world.arms, watched[metric].means[0], strict=True)))
+            lines.append(f"Watched, {metric}: {rates}. It takes about {texts['delay']}.")
+        else:
+            lines.append(f"Watched, {metric}: it never occurs. Give its rates with --rates {metric}:RATES.")
+    world = replace(world, watched=watched)
+    return SimulationPlan(lambda _: world, served, "\n".join(lines), _RUNS)
+
+
+def _watched(world: World, metric: str, texts: dict[str, str], settings: ExperimentConfig) -> World:
+    if "rates" not in texts:
+        raise BanditError(f"Give the rates of {metric!r} too, with --rates {metric}:RATES.")
+    reward = settings.watch[metric].reward
+    means, _ = _means(texts["rates"], settings.model_copy(update={"reward": reward}))
+    return replace(
+        world,
+        means=np.tile([means[arm] for arm in world.arms], (len(world.means), 1)),
+        median_delay_s=_delay_s(texts["delay"], settings),
+        reward=reward,
+        deviation=_deviation(texts.get("deviation"), reward, f" {metric}:NUMBER"),
+    )
+
+
+def _tenth(window: timedelta) -> str:
+    hours = window / timedelta(hours=10)
+    return (
+        f"{hours:g}h"
+        if hours > 1 and window % timedelta(days=1) == timedelta(0)
+        else format_duration(window / 10)
+    )
+
+
+def _listed(means: dict[str, float]) -> str:
+    return ", ".join(f"{arm} {mean:g}" for arm, mean in list(means.items())[:8]) + ", ..." * (len(means) > 8)
 
 
 def _means(rates: str | None, settings: ExperimentConfig) -> tuple[dict[str, float], str]:
@@ -141,7 +214,7 @@ def _means(rates: str | None, settings: ExperimentConfig) -> tuple[dict[str, flo
 def _parse_rates(text: str, arms: list[str]) -> dict[str, float]:
     items = [item.strip().rpartition("=") for item in text.split(",")]
     try:
-        rates = [float(rate.removesuffix("%")) / (100 if rate.endswith("%") else 1) for *_, rate in items]
+        rates = [_number(rate) for *_, rate in items]
     except ValueError:
         raise BanditError(f"Cannot read --rates {text!r}. Write 0.04,0.05 or old=4%,new=5%.") from None
     names = [name.strip() for name, *_ in items]
@@ -169,11 +242,32 @@ def _seconds(flag: str, text: str) -> float:
         raise BanditError(f"--{flag}: {error}.") from None
 
 
-def _deviation(given: float | None, settings: ExperimentConfig) -> float:
-    if settings.reward != "gaussian":
-        if given is not None:
-            raise BanditError('--deviation is for an experiment with reward = "gaussian" in CONFIG.')
+def _delay_s(text: str, settings: ExperimentConfig) -> float:
+    if (delay_s := _seconds("delay", text)) >= (window := settings.attribution_window).total_seconds():
+        raise BanditError(
+            f"--delay must be shorter than the attribution window, {format_duration(window)}. "
+            "Set a longer attribution_window in CONFIG."
+        )
+    return delay_s
+
+
+def _number(text: str) -> float:
+    return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+
+
+def _returning(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (share := _number(text)) <= _MOST_RETURNING:
+            return share
+    raise BanditError(f"--returning is a share of the visits from 0 to {_MOST_RETURNING:.0%}, as in 60%.")
+
+
+def _deviation(text: str | None, reward: Reward, argument: str = "") -> float:
+    if reward != "gaussian":
+        if text is not None:
+            raise BanditError('--deviation is for a metric with reward = "gaussian" in CONFIG.')
         return math.nan
-    if given is None or not 0 < given <= MAX_REWARD / 100:
-        raise BanditError("Give --deviation: the standard deviation of one impression's amount, above 0.")
-    return given
+    with suppress(ValueError):
+        if 0 < (deviation := float(text or "")) <= MAX_REWARD / 100:
+            return deviation
+    raise BanditError(f"Give --deviation{argument}: the standard deviation of one visitor's amount, above 0.")

@@ -1,6 +1,5 @@
 """One run of one policy with its true regret, and summary statistics over many."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +7,16 @@ import numpy as np
 
 from bandit_worker.bandits.diagnostics.true_regret import true_regret
 from bandit_worker.columns.kernel import Floats, Ints
+from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.messages.versioned import Model
+from bandit_worker.offline.simulation.comparisons import (
+    ComparisonReport,
+    Milestones,
+    StopReport,
+    comparison_reports,
+    reached_by,
+    stop_reports,
+)
 from bandit_worker.offline.simulation.loop import Step
 from bandit_worker.offline.simulation.world import World
 
@@ -26,6 +34,7 @@ class Trial(NamedTuple):
     shown: Ints
     """[step, arm]"""
     decision: FirstVerdict | None
+    milestones: Milestones
 
     def regret(self) -> Floats:
         """[step] The expected reward lost so far against always showing the best arm."""
@@ -38,13 +47,15 @@ class Trial(NamedTuple):
 
 def record_trial(world: World, steps: Iterable[Step], on_step: Callable[[], None] = lambda: None) -> Trial:
     shown, decision = np.zeros(world.means.shape, np.int64), None
+    milestones = Milestones()
     for number, step in enumerate(steps):
         shown[number], verdict = step.shown, step.policy.verdict
         if decision is None and verdict and verdict.decided:
             gap, best = world.gaps[number, world.arms.index(verdict.leader)], world.best_means[number]
             decision = FirstVerdict(float(world.times_s[number + 1]), float(gap / max(abs(best), 1e-300)))
+        milestones.note(step.policy, float(world.times_s[number + 1]))
         on_step()
-    return Trial(world, shown, decision)
+    return Trial(world, shown, decision, milestones)
 
 
 class PolicyReport(Model):
@@ -64,6 +75,10 @@ class PolicyReport(Model):
     """By when half of the runs were decided. None if fewer were."""
     slow_decided_s: float | None
     """By when nine in ten were."""
+    comparisons: list[ComparisonReport]
+    """Empty unless the experiment is by unit, names a control or watches a metric."""
+    stops: list[StopReport]
+    """Empty without a guardrail."""
 
 
 class SimulationReport(Model):
@@ -77,7 +92,7 @@ class SimulationReport(Model):
     policies: list[PolicyReport]
 
 
-def summarise(trials: Mapping[str, Sequence[Trial]], tolerated_loss: float) -> SimulationReport:
+def summarise(trials: Mapping[str, Sequence[Trial]], settings: ExperimentConfig) -> SimulationReport:
     """Every policy must have met the same worlds."""
     runs = next(iter(trials.values()))
     worlds = [trial.world for trial in runs]
@@ -88,21 +103,19 @@ def summarise(trials: Mapping[str, Sequence[Trial]], tolerated_loss: float) -> S
         visitors=round(np.mean([world.visitors.sum() for world in worlds])),
         best_reward=float(np.mean([world.visitors @ world.best_means for world in worlds])),
         even_split_regret=even_split,
-        policies=[_summarise_policy(*each, even_split, tolerated_loss) for each in trials.items()],
+        policies=[_summarise_policy(*each, even_split, settings) for each in trials.items()],
     )
 
 
 def _summarise_policy(
-    policy: str, trials: Sequence[Trial], even_split: float, tolerated_loss: float
+    policy: str, trials: Sequence[Trial], even_split: float, settings: ExperimentConfig
 ) -> PolicyReport:
     regrets = np.array([trial.regret()[-1] for trial in trials])
     shares = [trial.shown[trial.world.gaps == 0].sum() / max(trial.shown.sum(), 1) for trial in trials]
-    decisions = sorted(trial.decision for trial in trials if trial.decision)
-
-    def decided_by(share: float) -> float | None:
-        needed = math.ceil(share * len(trials))
-        return decisions[needed - 1].after_s if needed <= len(decisions) else None
-
+    decisions = [trial.decision for trial in trials if trial.decision]
+    decided_s, milestones = [each.after_s for each in decisions], [trial.milestones for trial in trials]
+    world, control = trials[0].world, settings.control_arm if settings.wants_comparisons else None
+    has_guardrail = any(settings.watch[metric].is_guardrail for metric in world.watched)
     return PolicyReport(
         policy=policy,
         regret=regrets.mean(),
@@ -110,7 +123,9 @@ def _summarise_policy(
         saved=even_split - regrets.mean(),
         best_arm_share=float(np.mean(shares)),
         decided_runs=len(decisions),
-        wrong_runs=sum(decision.loss > tolerated_loss for decision in decisions),
-        median_decided_s=decided_by(0.5),
-        slow_decided_s=decided_by(0.9),
+        wrong_runs=sum(decision.loss > settings.tolerated_loss for decision in decisions),
+        median_decided_s=reached_by(decided_s, len(trials), 0.5),
+        slow_decided_s=reached_by(decided_s, len(trials), 0.9),
+        comparisons=list(comparison_reports(world, settings.goal, control, milestones)) if control else [],
+        stops=list(stop_reports((arm for arm in world.arms if has_guardrail and arm != control), milestones)),
     )

@@ -14,8 +14,10 @@ from bandit_worker.offline.simulation.world import World
 START = 1_577_836_800 * SECOND
 """2020, since the worker refuses events from the future."""
 
-# Clicks on `count` impressions whose ids run on from `first_id`.
-CLICK_GROUP = table_type("arm", "step", "shown_at", "time", "first_id", "count", floats=("reward",))
+# Clicks on `count` impressions whose ids run on from `first_id`. The goal is `metric` 0.
+CLICK_GROUP = table_type(
+    "arm", "step", "shown_at", "time", "first_id", "count", "metric", "is_kept", floats=("reward",)
+)
 
 _MOST_COUNTS = 40
 _AMOUNTS, _AMOUNT_WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
@@ -28,44 +30,53 @@ class StepEvents(NamedTuple):
     end: int
     first_id: int
     shown: Ints
-    """[arm] Impressions. Their ids run on from `first_id`, arm by arm."""
+    """[arm] Impressions. Their ids run on from `first_id`, arm by arm: first those that were drawn."""
+    kept: Ints
+    """[arm] Those among them whose unit was kept on its arm."""
     clicks: Table
     """Those that arrived during the step, in order of time."""
 
 
 class Visitors:
     def __init__(self, world: World, rng: np.random.Generator, first_id: int = 0) -> None:
-        self._world, self._rng = world, rng
-        self._delays = (world.delays_s * SECOND).astype(np.int64)
-        self._delay_probabilities = np.full(len(self._delays), 1 / len(self._delays))
+        self._world, self._rng, self._metrics = world, rng, [world, *world.watched.values()]
+        self._delays = [(each.delays_s * SECOND).astype(np.int64) for each in self._metrics]
         self._next_id, self._clicks_to_come = first_id, np.empty(0, CLICK_GROUP)
 
-    def visit(self, step: int, weights: Floats) -> StepEvents:
+    def visit(self, step: int, weights: Floats, kept: Ints | None = None) -> StepEvents:
         start, end = (START + round(time_s * SECOND) for time_s in self._world.times_s[step : step + 2])
-        return self.arrive(self._world.visitors[step], weights, (start + end) // 2, end, step)
+        return self.arrive(self._world.visitors[step], weights, (start + end) // 2, end, step, kept)
 
-    def arrive(self, count: int, weights: Floats, shown_at: int, end: int, step: int = 0) -> StepEvents:
+    def arrive(
+        self, count: int, weights: Floats, shown_at: int, end: int, step: int = 0, kept: Ints | None = None
+    ) -> StepEvents:
         """`count` impressions at the means of that step, and all clicks that are due by `end`."""
-        shown, live, first_id = np.zeros(len(weights), np.int64), np.flatnonzero(weights), self._next_id
-        shown[live] = self._rng.multinomial(count, weights[live] / weights.sum())
-        clicks = concatenate([self._clicks_to_come, self._click(step, shown_at, shown)], CLICK_GROUP)
-        self._next_id += int(shown.sum())
+        drawn, live, first_id = np.zeros(len(weights), np.int64), np.flatnonzero(weights), self._next_id
+        kept, parts = np.zeros_like(drawn) if kept is None else kept, [self._clicks_to_come]
+        drawn[live] = self._rng.multinomial(count - kept.sum(), weights[live] / weights.sum())
+        for is_kept, shown in enumerate([drawn, kept] if kept.any() else [drawn]):
+            for metric in range(len(self._metrics)):
+                parts.append(groups := self._click(metric, step, shown_at, shown))
+                groups["metric"], groups["is_kept"] = metric, is_kept
+            self._next_id += int(shown.sum())
+        clicks = concatenate(parts, CLICK_GROUP)
         is_due = clicks["time"] <= end
         due, self._clicks_to_come = clicks.compress(is_due), clicks.compress(~is_due)
-        return StepEvents(shown_at, end, first_id, shown, due.take(np.argsort(due["time"], kind="stable")))
+        due = due.take(np.argsort(due["time"], kind="stable"))
+        return StepEvents(shown_at, end, first_id, drawn + kept, kept, due)
 
-    def _click(self, step: int, shown_at: int, shown: Ints) -> Table:
-        arms = np.flatnonzero(shown)
-        rewards, probabilities = _outcomes(self._world, self._world.means[step, arms])
+    def _click(self, metric: int, step: int, shown_at: int, shown: Ints) -> Table:
+        arms, world, delays = np.flatnonzero(shown), self._metrics[metric], self._delays[metric]
+        rewards, probabilities = _outcomes(world, world.means[step, arms])
         counts = self._rng.multinomial(shown[arms], probabilities)
         first_ids = self._next_id + np.cumsum(counts).reshape(counts.shape) - counts
         row, outcome = np.nonzero(counts * (rewards != 0))
-        by_delay = self._rng.multinomial(counts[row, outcome], self._delay_probabilities)
+        by_delay = self._rng.multinomial(counts[row, outcome], np.full(len(delays), 1 / len(delays)))
         first_ids = first_ids[row, outcome][:, None] + by_delay.cumsum(axis=1) - by_delay
         kind, delay = np.nonzero(by_delay)
         groups = np.empty(len(kind), CLICK_GROUP)
         groups["arm"], groups["reward"] = arms[row[kind]], rewards[row, outcome][kind]
-        groups["step"], groups["shown_at"], groups["time"] = step, shown_at, shown_at + self._delays[delay]
+        groups["step"], groups["shown_at"], groups["time"] = step, shown_at, shown_at + delays[delay]
         groups["first_id"], groups["count"] = first_ids[kind, delay], by_delay[kind, delay]
         return groups
 
@@ -75,20 +86,26 @@ def arm_weights(world: World, policy: Policy) -> Floats:
     return np.array([weights.get(arm, 0.0) for arm in world.arms])
 
 
-def as_columns(batch: StepEvents, arms: pl.Series) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The impressions and the clicks, with a row for each event."""
-    shown, groups, counts = np.repeat(np.arange(len(arms)), batch.shown), batch.clicks, batch.clicks["count"]
+def as_columns(
+    batch: StepEvents, arms: pl.Series, id_field: str = "impression_id", metrics: pl.Series | None = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The impressions and the clicks, with a row for each event. Without `metrics`, all are "click"."""
+    groups, counts = batch.clicks, batch.clicks["count"]
+    shown = np.tile(np.arange(len(arms)), 2).repeat(np.append(batch.shown - batch.kept, batch.kept))
     impressions = {
-        "impression_id": batch.first_id + np.arange(len(shown)),
+        id_field: batch.first_id + np.arange(len(shown)),
         "arm": arms.gather(shown),
         "timestamp": np.full(len(shown), batch.shown_at),
     }
     clicks = {
-        "impression_id": (groups["first_id"] - counts.cumsum() + counts).repeat(counts)
-        + np.arange(counts.sum()),
+        id_field: (groups["first_id"] - counts.cumsum() + counts).repeat(counts) + np.arange(counts.sum()),
         "timestamp": groups["time"].repeat(counts),
         "reward": groups["reward"].repeat(counts),
     }
+    if batch.kept.any():
+        impressions["kept"] = np.arange(len(shown)) >= len(shown) - batch.kept.sum()
+    if metrics is not None:
+        clicks["metric"] = metrics.gather(groups["metric"].repeat(counts))
     return impressions, clicks
 
 

@@ -1,6 +1,6 @@
 """The environment of a simulation: the true means, traffic and delays, which no policy sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -21,7 +21,7 @@ class World:
     times_s: Floats
     """[step + 1] Where the steps begin and end."""
     visitors: Ints
-    """[step]"""
+    """[step] In a unit experiment, the visits that open a window."""
     means: Floats
     """[step, arm] The mean reward of an impression, or NaN while the arm does not exist."""
     window_s: float
@@ -31,6 +31,10 @@ class World:
     reward: Reward = "bernoulli"
     deviation: float = 1.0
     """Of one impression's amount, for Gaussian rewards."""
+    returning: Ints | None = None
+    """[step] How many of the visitors have had a window before."""
+    watched: dict[str, "World"] = field(default_factory=dict)
+    """For each further metric, this world with that metric's rewards and delays."""
 
     @cached_property
     def delays_s(self) -> Floats:
