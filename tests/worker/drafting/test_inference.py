@@ -164,7 +164,10 @@ def test_a_known_shape_needs_no_question_and_every_click_joins(name):
     assert (*table["fields"].values(), table["experiments"]) == EXPECTED[name]
     assert draft.doubts == []
     sample = decoded(draft, topics)
-    assert (sample.joined.found.sum(), sample.rows.invalid["is_skipped"].all()) == (CLICKS, True)
+    assert (sample.joined.by_impression.found.sum(), sample.rows.invalid["is_skipped"].all()) == (
+        CLICKS,
+        True,
+    )
     assert EventWriter(sample.config).problems == []
 
 
@@ -210,9 +213,50 @@ def test_a_field_that_all_events_share_is_no_part_of_the_id():
 
 
 def test_an_id_that_impressions_repeat_is_doubted():
-    topics = two_topics(lambda v: {"user": v.user, "variant": v.arm}, lambda v: {"user": v.user})
+    topics = two_topics(lambda v: {"page": v.user, "variant": v.arm}, lambda v: {"page": v.user})
     assert "of the impressions lack it or repeat it" in as_toml(draft := drafted(topics))
-    assert (len(draft.doubts), settled(topics, 0)[0]["impression_id"]) == (1, "user")
+    assert (len(draft.doubts), settled(topics, 0)[0]["impression_id"]) == (1, "page")
+
+
+@pytest.mark.parametrize("users", [12, 200])
+def test_a_user_id_that_repeats_makes_a_unit_experiment(users):
+    def user(v):
+        return v.number % users
+
+    topics = two_topics(
+        lambda v: {"view_id": v.id, "userId": user(v), "variant": ["Control", "new"][user(v) % 2]},
+        lambda v: {"order_id": v.other_id, "customer": {"id": user(v)}, "total": 10 + v.number},
+    )
+    table = tomllib.loads(as_toml(draft := drafted(topics)))
+    assert table["fields"] == {
+        "impression": {"unit_id": "userId", "arm": "variant", "timestamp": ""},
+        "click": {"unit_id": "customer.id", "timestamp": "", "reward": "total", "click_id": "order_id"},
+    }
+    expected = {"attribution": "unit", "attribution_window": "7d", "control": "Control", "reward": "gaussian"}
+    assert (table["experiments"]["main"], draft.doubts) == (expected, [])
+    assert decoded(draft, topics).joined.by_unit["main"].found.sum() == CLICKS
+
+
+def test_the_goal_of_a_unit_experiment_is_among_the_metrics_of_its_events():
+    topics = two_topics(
+        lambda v: {"unit_id": v.user, "arm": v.arm},
+        lambda v: (
+            {"unit_id": v.user}
+            | ({"metric": "scroll"} if v.number % 3 else {"metric": "purchase", "reward": 5})
+        ),
+    )
+    experiment = tomllib.loads(text := as_toml(drafted(topics)))["experiments"]["main"]
+    assert (experiment["goal"], experiment["reward"], "`watch` it: scroll" in text) == (
+        "purchase",
+        "gaussian",
+        True,
+    )
+
+
+def test_a_kind_of_device_is_no_unit():
+    topics = two_topics(lambda v: {"device": v.country, "arm": v.arm}, lambda v: {"device": v.country})
+    with pytest.raises(UndecidedError, match="No id is in both"):
+        drafted(topics)
 
 
 def test_a_request_id_beats_a_user_id_when_few_clicks_have_their_impression_in_the_sample():
@@ -297,7 +341,7 @@ def test_keys_and_values_stay_text():
         True,
     )
     sample = decoded(draft, topics)
-    assert (sample.joined.found.sum(), set(sample.rows.names.values())) == (
+    assert (sample.joined.by_impression.found.sum(), set(sample.rows.names.values())) == (
         CLICKS,
         {(odd, odd + arm) for arm in producers.ARMS},
     )

@@ -79,11 +79,10 @@ def run(config: Path) -> None:
 
 def check(config: Path) -> int:
     """Check the config, the connection, the topics and a sample of events. Changes nothing."""
-    from bandit_worker.cli.text import print_findings
+    from bandit_worker.cli.check import print_checks
     from bandit_worker.config import Config
-    from bandit_worker.worker.checkup.cluster import run_checks
 
-    return print_findings(run_checks(Config.load(config)))
+    return print_checks(Config.load(config))
 
 
 def status(config: Path, json: bool) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 
 from rich.prompt import IntPrompt
 
+from bandit_worker.cli.check import print_checks
 from bandit_worker.cli.outputs import check_writable
-from bandit_worker.cli.text import make_console, print_findings, printable
+from bandit_worker.cli.text import make_console, printable
 from bandit_worker.config import Config
 from bandit_worker.config.environment import with_environment
 from bandit_worker.config.paths import parse_path
@@ -20,7 +21,7 @@ from bandit_worker.core.errors import BanditError, InvalidRecordError
 from bandit_worker.log.kafka.store import KafkaStore
 from bandit_worker.log.schema_cache import open_registry
 from bandit_worker.messages.timestamps import check_time_format
-from bandit_worker.worker.checkup.cluster import run_checks, take_sample
+from bandit_worker.worker.checkup.cluster import take_sample
 from bandit_worker.worker.checkup.decoded import DecodedSample
 from bandit_worker.worker.checkup.sample import Sample
 from bandit_worker.worker.drafting.draft import Doubt, Hints
@@ -68,15 +69,16 @@ def run_init(
     drafted = Config.from_table(
         tomllib.loads(as_toml(draft)) | {"kafka": connection.kafka}, "the drafted config"
     )
-    decoded = DecodedSample(drafted, sample, now, find_schemas)
-    draft.experiment.insert(0, fit_window(decoded.rows, decoded.joined))
+    if not draft.is_by_unit:
+        decoded = DecodedSample(drafted, sample, now, find_schemas)
+        draft.experiment.insert(0, fit_window(decoded.rows, decoded.joined))
 
     text = as_toml(draft, connection)
     with output.open("w" if force else "x", encoding="utf-8") as file:
         file.write(text)
-    guesses = " Look over what is marked GUESS." if draft.doubts else ""
+    guesses = " Look over what is marked GUESS." if draft.doubts or draft.is_by_unit else ""
     print(f"{text}\nWrote {printable(str(output))}.{guesses} This is what `check` says of it:\n", flush=True)
-    return print_findings(run_checks(Config.load(output), sample))
+    return print_checks(Config.load(output), sample)
 
 
 def _hints(options: dict[str, Any]) -> Hints:

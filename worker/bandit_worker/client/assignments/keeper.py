@@ -37,7 +37,7 @@ class Assignments:
     @classmethod
     def open(cls, config: AssignmentsConfig) -> Self:
         """A store that is down is no error, but is logged at once."""
-        store = _store_of(config)
+        store = open_store(config)
         opened = cls(store, store.close)
         with suppress(StoreError):
             opened._reads.call(store.get, "probe")
@@ -108,7 +108,7 @@ def _decode(stored: str | bytes) -> Assignment:
         return Assignment("")
 
 
-def _store_of(config: AssignmentsConfig) -> "SqliteStore | RedisStore":
+def open_store(config: AssignmentsConfig) -> "SqliteStore | RedisStore":
     lifetime_s = int(config.expire_after.total_seconds())
     if config.sqlite_file:
         from bandit_worker.client.assignments.sqlite import SqliteStore

@@ -28,6 +28,14 @@ Root = dict[str, Any]
 """A record as paths see it."""
 
 
+def fields_table(mapping: str) -> str:
+    return f"[fields.{mapping.removesuffix('s')}]" if mapping in STREAMS else f"[sources.{mapping}.fields]"
+
+
+def events_of(mapping: str) -> str:
+    return mapping if mapping in STREAMS else f"events of the source {mapping}"
+
+
 class Reading(NamedTuple):
     """What one mapping makes of its topic."""
 
@@ -59,6 +67,13 @@ class DecodedSample:
         return JoinedSample(self.config, self.rows) if has_both else None
 
     def reading(self, name: str) -> Reading:
+        return self._readings[name]
+
+    @cached_property
+    def _readings(self) -> dict[str, Reading]:
+        return {name: self._read(name) for name in self.config.mappings}
+
+    def _read(self, name: str) -> Reading:
         mapping = self.config.mappings[name]
         rows, rejections = self._topics[mapping.topic]
         neighbours = self.config.mappings_on(mapping.topic)

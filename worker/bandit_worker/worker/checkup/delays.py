@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bandit_worker.columns.kernel import Bools, Ints
+from bandit_worker.core.outcomes import SKIPPED
 from bandit_worker.core.units import FOREVER, NEVER
 from bandit_worker.pipeline.formats.inputs import IMPRESSIONS_TOPIC, topic_id_of
 from bandit_worker.pipeline.join.attribution import EARLY
 from bandit_worker.worker.checkup.finding import Finding, format_share, format_span, setting_for
-from bandit_worker.worker.checkup.join import JoinedSample
+from bandit_worker.worker.checkup.join import JoinedSample, Matches
 from bandit_worker.worker.checkup.sample import Sample
 
 _SOME_MISSED = 0.02
@@ -30,7 +31,7 @@ class Coverage(NamedTuple):
 def coverage(sample: Sample, times: Mapping[int, Ints]) -> Coverage:
     partitions = {at: each for at, each in sample.items() if topic_id_of(at) == IMPRESSIONS_TOPIC}
     counts = {input_id: len(times.get(input_id, ())) for input_id in partitions}
-    since, until, has_gaps, few = NEVER, FOREVER, False, sum(counts.values()) / len(counts) / 100
+    since, until, has_gaps, few = NEVER, FOREVER, False, sum(counts.values()) / max(len(counts), 1) / 100
     for input_id, partition in partitions.items():
         # A quiet partition's first record says little about when it was cut.
         if counts[input_id] <= few:
@@ -46,8 +47,10 @@ def coverage(sample: Sample, times: Mapping[int, Ints]) -> Coverage:
 
 def join_findings(joined: JoinedSample, covered: Coverage) -> Iterator[Finding]:
     """Only those clicks are assessed whose impression, if there is one, must be in the sample."""
-    times, found = joined.clicks["time"], joined.found
-    delays, window = times - joined.impressions["time"], joined.longest_window
+    matches, window = joined.by_impression, joined.longest_window
+    if not (window and len(matches.places)):
+        return
+    times, found, delays, is_skipped = matches.times, matches.found, matches.delays, matches.having(SKIPPED)
     longest = max(window, np.quantile(delays[found], 0.999) if found.any() else 0)
     within = (times >= covered.since) & (times <= covered.until - EARLY)
     assessed = within & (times >= covered.since + longest)
@@ -70,11 +73,11 @@ def join_findings(joined: JoinedSample, covered: Coverage) -> Iterator[Finding]:
             "ok" if matched > 0.9 * count else "note",
             f"{format_share(matched, count)} of {count:,} clicks join an impression.",
         )
-    if skipped := int(joined.is_skipped.sum()):
+    if skipped := int(is_skipped.sum()):
         yield Finding(
             "problem" if skipped == found.sum() else "",
-            f"{skipped:,} of the {found.sum():,} that join would be skipped, since their metric is not the "
-            "`goal` of their experiment.",
+            f"{skipped:,} of the {found.sum():,} that join would be skipped, since their experiment "
+            "neither aims at their metric nor watches it.",
         )
     if is_short:
         yield Finding(
@@ -84,13 +87,13 @@ def join_findings(joined: JoinedSample, covered: Coverage) -> Iterator[Finding]:
         )
     if covered.has_gaps and matched < count:
         yield Finding("", "More may join: some impressions have been deleted, or could not be read in time.")
-    if (timed := (found & assessed if matched else found) & ~joined.is_skipped).any():
-        yield from _delay_findings(joined, delays, timed)
+    if (timed := (found & assessed if matched else found) & ~is_skipped).any():
+        yield from _delay_findings(matches, delays, timed)
 
 
-def _delay_findings(joined: JoinedSample, delays: Ints, which: Bools) -> Iterator[Finding]:
+def _delay_findings(matches: Matches, delays: Ints, which: Bools) -> Iterator[Finding]:
     median, most = np.quantile(delays[which].clip(0), [0.5, 0.99])
-    missed, early = (joined.outside_window(which & side) / which.sum() for side in (delays > 0, delays < 0))
+    missed, early = (matches.outside_window(which & side) / which.sum() for side in (delays > 0, delays < 0))
     yield Finding(
         "note" if missed > _SOME_MISSED else "ok",
         f"Half of them come within {format_span(median)} and 99% within {format_span(most)}; "

@@ -2,26 +2,28 @@
 
 import json
 from collections.abc import Iterator
-from itertools import compress
 
 import numpy as np
 
 from bandit_worker.config import Config
 from bandit_worker.config.mapping import EventMapping
 from bandit_worker.config.paths import parse_path
+from bandit_worker.core.outcomes import INVALID
 from bandit_worker.core.schemas import FindSchemas, no_registry
 from bandit_worker.core.units import micros
 from bandit_worker.messages.events import ID_PART_SEPARATOR, STREAMS, Click, Impression
 from bandit_worker.pipeline.ingest.records import Rows
-from bandit_worker.worker.checkup.decoded import DecodedSample
+from bandit_worker.worker.checkup.decoded import DecodedSample, events_of, fields_table
 from bandit_worker.worker.checkup.delays import coverage, join_findings
 from bandit_worker.worker.checkup.disorder import disorder_findings, leads
 from bandit_worker.worker.checkup.features import feature_findings
 from bandit_worker.worker.checkup.finding import Finding, format_names
 from bandit_worker.worker.checkup.join import JoinedSample
+from bandit_worker.worker.checkup.metrics import metric_findings
 from bandit_worker.worker.checkup.rejections import Rejections, example
 from bandit_worker.worker.checkup.sample import Sample, arm_keys, times_by_input
 from bandit_worker.worker.checkup.skipped import seen_values, skipped_findings
+from bandit_worker.worker.checkup.units import unit_findings, unit_remedy
 
 
 def sample_findings(
@@ -32,25 +34,28 @@ def sample_findings(
     yield from skipped_findings(decoded)
     for name in config.mappings:
         yield from _mapping_findings(decoded, name, joined)
-    if joined and joined.is_invalid.any():
+    if joined:
         yield from _amount_findings(decoded, joined)
     yield from _arms(config, rows)
     yield from feature_findings(decoded)
+    yield from metric_findings(decoded)
     plausible, ahead, lateness = times_by_input(rows), [], micros(config.allowed_lateness)
     for input_id, times in plausible.items():
         found = leads(times, lateness)
         plausible[input_id] = times[found == 0]
         ahead.append(found[found > 0])
+    covered = coverage(sample, plausible)
     if joined:
-        yield from join_findings(joined, coverage(sample, plausible))
+        yield from join_findings(joined, covered)
+    yield from unit_findings(decoded, covered)
     if plausible:
         yield from disorder_findings(plausible, np.concatenate(ahead), lateness)
 
 
 def _mapping_findings(decoded: DecodedSample, name: str, joined: JoinedSample | None) -> Iterator[Finding]:
     mapping, (rows, invalid, rejections) = decoded.config.mappings[name], decoded.reading(name)
-    table = f"[fields.{name.removesuffix('s')}]" if name in STREAMS else f"[sources.{name}.fields]"
-    events, total = name if name in STREAMS else f"events of the source {name}", len(rows) + invalid
+    table, events, total = fields_table(name), events_of(name), len(rows) + invalid
+    by_unit = [each.is_by_unit for each in decoded.config.experiments.values()]
     if not total:
         yield from _absence(decoded, mapping, events, table)
         return
@@ -64,22 +69,28 @@ def _mapping_findings(decoded: DecodedSample, name: str, joined: JoinedSample | 
     )
     for count, letter in rejections.commonest():
         root = decoded.rejected(letter) if "Field required" in letter.reason else None
-        yield from example(count, letter, root, f" Map them in {table}.")
+        lacks_unit = "attributes by unit" in letter.reason or (all(by_unit) and "a unit_id" in letter.reason)
+        remedy = unit_remedy(root, table) if root and lacks_unit else f" Map them in {table}."
+        yield from example(count, letter, root, remedy)
     if len(rows):
         yield from _origins(decoded.config, mapping, decoded.event(mapping, rows, len(rows) - 1).event)
         # The other sources would hide one that never joins.
         if decoded.config.sources and mapping.stream == "clicks":
-            found = np.isin(rows["id_low"], decoded.rows.impressions["id_low"]).sum()
-            yield Finding("" if found else "note", f"{found:,} of them have the id of a sampled impression.")
+            shown = decoded.rows.impressions
+            units = shown["unit"][shown["unit_experiment"] != 0]
+            found = (np.isin(rows["id_low"], shown["id_low"]) | np.isin(rows["unit"], units)).sum()
+            what = "the id or the unit" if any(by_unit) else "the id"
+            yield Finding("" if found else "note", f"{found:,} of them have {what} of a sampled impression.")
 
 
 def _amount_findings(decoded: DecodedSample, joined: JoinedSample) -> Iterator[Finding]:
     """The clicks that their own experiment would call invalid, for an absent or negative amount."""
     for experiment, names in arm_keys(decoded.rows).items():
-        is_own = joined.found & np.isin(joined.impressions["arm"], list(names))
-        if not (invalid := joined.is_invalid[is_own]).any():
+        matches = joined.by_unit.get(experiment, joined.by_impression)
+        is_own = matches.found & np.isin(matches.decisions["arm"], list(names))
+        if not (invalid := matches.having(INVALID)[is_own]).any():
             continue
-        clicked = joined.impressions["arm"][is_own]
+        clicked = matches.decisions["arm"][is_own]
         keys, arms, counts = np.unique(clicked, return_inverse=True, return_counts=True)
         lost = np.bincount(arms[invalid], minlength=len(keys))
         # If most of an experiment's clicks are invalid, so are most of some arm's.
@@ -94,8 +105,8 @@ def _amount_findings(decoded: DecodedSample, joined: JoinedSample) -> Iterator[F
             + (f" That is most of the clicks on {format_names(worst)}." if worst else ""),
         )
         rejections = Rejections()
-        for letter in filter(None, compress(joined.dead_letters, is_own)):
-            rejections.add(letter)
+        for place in matches.places[is_own][invalid].tolist():
+            rejections.add(joined.dead_letter(place))
         for count, letter in rejections.commonest():
             yield from example(count, letter, decoded.rejected(letter))
 
@@ -144,7 +155,7 @@ def _arms(config: Config, rows: Rows) -> Iterator[Finding]:
     for experiment, names in arm_keys(rows).items():
         arms = list(names.values())
         yield Finding("ok", f"{experiment} has impressions of {len(arms):,} arms: {format_names(arms)}.")
-        listed = set(config.experiments[experiment].arms or arms)
+        listed = set(config.settings_for(experiment).arms or arms)
         if unlisted := [arm for arm in arms if arm not in listed]:
             yield Finding(
                 "note", f"These are not in its `arms`, and would get weight 0: {format_names(unlisted)}."

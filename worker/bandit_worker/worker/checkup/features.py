@@ -28,7 +28,7 @@ def feature_findings(decoded: DecodedSample) -> Iterator[Finding]:
     paths = mapping.feature_paths(config.feature_names)
     in_use = {keys for path in chain(*mapping.paths.values(), paths.values()) for keys in path.chains()}
     for experiment, arms in arm_keys(rows).items():
-        settings = config.experiments[experiment]
+        settings = config.settings_for(experiment)
         if not settings.used_features:
             if settings.features:
                 yield Finding("note", f"The policy of {experiment}, {settings.policy}, reads no features.")

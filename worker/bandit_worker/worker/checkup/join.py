@@ -1,38 +1,109 @@
 """Runs a sample through the worker's own join."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools
+from bandit_worker.columns.kernel import Bools, Ints, Table
 from bandit_worker.config import Config
-from bandit_worker.core.outcomes import INVALID, SKIPPED
+from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.core.outcomes import ACCEPTED, INVALID, ORPHAN
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.pipeline.driver import Driver
 from bandit_worker.pipeline.formats.inputs import CLICKS_TOPIC, input_id_of
+from bandit_worker.pipeline.formats.shuffle import BY_BOTH, BY_IMPRESSION, REWARD_CODES, metric_key
 from bandit_worker.pipeline.ingest.records import Rows
-from bandit_worker.pipeline.join.attribution import is_in_window
-from bandit_worker.pipeline.join.ledger import Ledger
+from bandit_worker.pipeline.join.attribution import EARLY, is_in_window
+from bandit_worker.pipeline.join.ledger import DECISION, Ledger, impression_keys
 from bandit_worker.pipeline.join.refusals import refusal
+from bandit_worker.worker.checkup.sample import arm_keys
+
+
+class Matches(NamedTuple):
+    """Some of a sample's clicks, each with the impression or the unit's window that it found."""
+
+    places: Ints
+    """Among all the clicks."""
+    times: Ints
+    decisions: Table
+
+    @property
+    def found(self) -> Bools:
+        return np.asarray(self.decisions["is_found"] == 1)
+
+    @property
+    def delays(self) -> Ints:
+        return np.asarray(self.times - self.decisions["time"])
+
+    def having(self, outcome: int) -> Bools:
+        return np.asarray(self.found & (self.decisions["outcome"] == outcome))
+
+    def outside_window(self, which: Bools) -> int:
+        """How many of those clicks the join would not credit for their time, whatever their amounts."""
+        return int((which & self.found & ~is_in_window(self.delays, self.decisions["window"])).sum())
+
+
+def has_impression_id(clicks: Table) -> Bools:
+    """Of a click that goes only to its unit, the row does not tell."""
+    return np.isin(clicks["route"], (BY_IMPRESSION, BY_BOTH))
 
 
 class JoinedSample:
-    """The sample goes in as one batch, so no row is late or has expired. Each list has an item per click."""
+    """The sample goes in as one batch, so no row is late or has expired."""
 
     def __init__(self, config: Config, rows: Rows) -> None:
         driver = Driver(config, learns=False)
         ledger = driver.shard.ledger = Ledger()
         driver.run_batch({input_id_of(CLICKS_TOPIC): rows})
-        self.clicks, (self.impressions,) = rows.clicks, ledger.decisions
-        self.longest_window = int(rows.impressions["window"].max())
-        self.found: Bools = self.impressions["is_found"] == 1
-        self.is_invalid: Bools = self.impressions["outcome"] == INVALID
-        self.is_skipped: Bools = self.impressions["outcome"] == SKIPPED
-        self.dead_letters: list[DeadLetter | None] = [None] * len(self.clicks)
-        held = {each.origin: each for each in rows.held_letters}
-        for at in np.flatnonzero(self.is_invalid).tolist():
-            click = self.clicks[at]
-            self.dead_letters[at] = refusal(held[click["input_id"], click["offset"]], click["reward"])
+        self.clicks, shown = rows.clicks, rows.impressions
+        self._held = {each.origin: each for each in rows.held_letters}
+        self.longest_window = int(shown["window"].max(where=shown["unit_experiment"] == 0, initial=0))
+        """Of the impression experiments."""
 
-    def outside_window(self, which: Bools) -> int:
-        """How many of those clicks the join would not credit for their time, whatever their amounts."""
-        is_inside = is_in_window(self.clicks["time"] - self.impressions["time"], self.impressions["window"])
-        return int((which & self.found & ~is_inside).sum())
+        places, (decisions,) = np.flatnonzero(has_impression_id(self.clicks)), ledger.decisions
+        # A click that only unit experiments want is no sign of how well impressions join.
+        others = config.reward_metrics.difference(
+            *(each.rewards for each in config.experiments.values() if not each.is_by_unit)
+        )
+        is_own = ~np.isin(self.clicks["metric"][places], list(map(metric_key, others)))
+        self.by_impression = Matches(places[is_own], self.clicks["time"][places[is_own]], decisions[is_own])
+
+        openers = shown[ledger.accepted(lambda: impression_keys(shown, shown["arm"]))]
+        self.by_unit = {
+            name: _by_unit(
+                self.clicks, openers[np.isin(openers["arm"], list(arms))], config.settings_for(name)
+            )
+            for name, arms in arm_keys(rows).items()
+            if config.settings_for(name).is_by_unit
+        }
+        """For each unit experiment that has exposures, the clicks that have a unit and one of its metrics."""
+
+        self.is_invalid: Bools = np.zeros(len(self.clicks), np.bool_)
+        for outcome in (INVALID, ACCEPTED):  # a click that counts anywhere is not rejected
+            for each in (self.by_impression, *self.by_unit.values()):
+                self.is_invalid[each.places[each.having(outcome)]] = outcome == INVALID
+
+    def dead_letter(self, place: int) -> DeadLetter:
+        """Of a click that some experiment finds invalid."""
+        click = self.clicks[place]
+        return refusal(self._held[click["input_id"], click["offset"]], click["reward"])
+
+
+def _by_unit(clicks: Table, windows: Table, settings: ExperimentConfig) -> Matches:
+    """Each with its unit's last window to open by then. The join would not say if that has closed."""
+    kinds = np.full(len(clicks), -1)
+    for metric, kind in settings.rewards.items():
+        kinds[(clicks["metric"] == metric_key(metric)) & (clicks["unit"] != 0)] = REWARD_CODES[kind]
+    clicks = clicks[places := np.flatnonzero(kinds >= 0)]
+    decisions, windows = np.zeros(len(clicks), DECISION), np.sort(windows, order=["unit", "time"])
+    if len(windows):
+        sought = np.empty(len(clicks), [("unit", np.int64), ("time", np.int64)])
+        sought["unit"], sought["time"] = clicks["unit"], clicks["time"] + EARLY
+        hosts = windows[windows[["unit", "time"]].astype(sought.dtype).searchsorted(sought, "right") - 1]
+        decisions["is_found"] = (hosts["unit"] == clicks["unit"]) & (hosts["time"] <= sought["time"])
+        for name in ("time", "arm", "window"):
+            decisions[name] = hosts[name] * decisions["is_found"]
+    is_inside = is_in_window(clicks["time"] - decisions["time"], decisions["window"])
+    is_refused = clicks["refused_by"] >> kinds[places] & 1 == 1
+    decisions["outcome"] = np.select([~is_inside, is_refused], [ORPHAN, INVALID], ACCEPTED)
+    return Matches(places, clicks["time"], decisions)

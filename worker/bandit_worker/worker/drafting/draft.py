@@ -51,5 +51,9 @@ class Draft:
     """Of each of them."""
 
     @property
+    def is_by_unit(self) -> bool:
+        return any(each.key == "attribution" for each in self.experiment)
+
+    @property
     def doubts(self) -> list[Doubt]:
         return [each.doubt for each in (*self.impression, *self.click) if each.doubt]

@@ -9,23 +9,26 @@ from typing import NamedTuple
 from bandit_worker.config.paths import HEADERS, KEY
 from bandit_worker.core.units import SECOND
 from bandit_worker.pipeline.join.attribution import EARLY
-from bandit_worker.worker.drafting.draft import Hints
-from bandit_worker.worker.drafting.fields import FieldTable, is_in_item
-from bandit_worker.worker.drafting.times import EventClock
-from bandit_worker.worker.drafting.vocabulary import (
+from bandit_worker.worker.checkup.vocabulary import (
+    AMOUNT,
     ARM,
     CIRCUMSTANCE,
     IMPRESSION_ID,
     PERSON,
     TIME,
+    UNIT,
     fit,
     names_a_kind,
     words,
 )
+from bandit_worker.worker.drafting.draft import Hints
+from bandit_worker.worker.drafting.fields import FieldTable, is_in_item
+from bandit_worker.worker.drafting.times import EventClock
 
 _MOST_CLICKS, _MOST_STARTS, _MOST_PARTS = 1000, 6, 3
 _TRIED_CLICKS, _TRIED_ROWS = 100, 200
-_NEARLY_ALL = 0.95
+_NEARLY_ALL, _SURELY_AN_AMOUNT = 0.95, 0.8
+_LEAST_FIT, _LEAST_UNITS, _NO_REPEATS = 0.5, 10, 0.99
 
 Pair = tuple[str, str]
 """A path in the impressions, and one in the clicks."""
@@ -41,6 +44,15 @@ class IdMatch(NamedTuple):
     share: float
     """Of the clicks, that join."""
     score: float
+
+    @property
+    def is_unit(self) -> bool:
+        """Whether the id is named like a user's, and repeats. `device = "phone"` has too few values."""
+        (path, other), *rest = self.pairs
+        if rest or max(fit(self.shown.name(path), UNIT), fit(other, UNIT)) < _LEAST_FIT:
+            return False
+        ids = list(filter(None, self.shown.texts(path)))
+        return _LEAST_UNITS <= len(set(ids)) < _NO_REPEATS * len(ids)
 
     def agrees_with(self, other: "IdMatch") -> bool:
         """Whether the two join the same clicks to the same records."""
@@ -160,6 +172,7 @@ class IdSearch:
         factor = 1 + 0.2 * max(fit(table.name(path), IMPRESSION_ID), fit(other, IMPRESSION_ID))
         factor += 0.02 * (words(path)[-2:] == words(other)[-2:])
         factor -= 0.2 * fit(other, PERSON) or 0.5 * max(fit(other, CIRCUMSTANCE), fit(other, TIME))
+        factor -= 0.5 * (fit(other, AMOUNT) >= _SURELY_AN_AMOUNT)  # whole amounts overlap with small ids
         factor -= 0.01 * sum(each.startswith((KEY, HEADERS)) for pair in pairs for each in pair)
         if table.each:  # the record's own id joins as well, and would lose all its elements but one
             has_own_arm = any(fit(each, ARM) == 1 for each in table.paths if not is_in_item(each))

@@ -8,8 +8,9 @@ from pydantic import ValidationError
 
 from bandit_worker.config.paths import ITEM
 from bandit_worker.messages.events import EVENT_MODELS, Stream
+from bandit_worker.worker.checkup import vocabulary
 from bandit_worker.worker.checkup.finding import format_names, format_share
-from bandit_worker.worker.drafting import vocabulary
+from bandit_worker.worker.checkup.leaves import spelled
 from bandit_worker.worker.drafting.draft import Answer, Doubt, Draft, Hints, Setting, UndecidedError
 from bandit_worker.worker.drafting.fields import FieldTable, SeenRecord, is_in_item
 from bandit_worker.worker.drafting.ids import IdMatch, IdSearch
@@ -25,7 +26,8 @@ from bandit_worker.worker.drafting.roles import (
 from bandit_worker.worker.drafting.times import EventClock
 
 DEFAULT_EXPERIMENT = "main"
-_MOST_ANSWERS, _MOST_EXPERIMENTS = 5, 100
+_MOST_ANSWERS, _MOST_EXPERIMENTS, _MOST_METRICS = 5, 100, 100
+_UNIT_WINDOW = "7d"  # a sample is seldom long enough to show how late users buy
 _CLOSE_KINDS, _CLOSE_IDS, _CLOSE_ARMS, _SURE_ARM = 0.5, 0.9, 0.2, 0.6
 _LEAST_DISTINCT, _SURE_DISTINCT, _SURE_JOIN = 0.05, 0.8, 0.5
 
@@ -60,6 +62,8 @@ def infer(impressions: Sequence[SeenRecord], clicks: Sequence[SeenRecord], hints
     for settings, timing in zip((draft.impression, draft.click), best.search.timings, strict=True):
         settings += _time(timing)
     _add_impression_details(draft, table, str(arm.value))
+    if match.is_unit:
+        clicked = _add_unit_settings(draft, names_at(table, str(arm.value)), clicked)
     _add_amount(draft, clicked, [path for _, path in match.pairs])
     draft.impression += _unread("impressions", table, draft.impression)
     draft.click += _unread("clicks", clicked, draft.click)
@@ -81,7 +85,9 @@ def _trials(shown: FieldTable, clicked: FieldTable, hints: Hints) -> list[_Trial
         if trials and trials[0].matches[0].score > _SURE_JOIN and pair.score < trials[0].kinds.score - 1:
             break  # a trial is slow, and these could hardly catch up
         search = IdSearch(FieldTable(pair.impressions.records), FieldTable(pair.clicks.records), hints)
-        if matches := [each for each in search.matches() if hints.id or each.distinct >= _LEAST_DISTINCT]:
+        if matches := [
+            each for each in search.matches() if hints.id or each.is_unit or each.distinct >= _LEAST_DISTINCT
+        ]:
             arms = arm_scores(matches[0], search.clicked, search.timings[0].paths)
             trials.append(_Trial(pair, search, matches, arms))
     if trials:
@@ -136,14 +142,16 @@ def _add_ids(draft: Draft, matches: list[IdMatch], hints: Hints) -> None:
         ours, theirs = zip(*match.pairs, strict=True)
         label = f"{' + '.join(ours)}, which in the clicks is {' + '.join(theirs)}"
         answers.append(Answer(label, {"each": match.shown.each or "", "id": ours, "id_in_clicks": theirs}))
-    comment = ""
-    if is_repeated := best.distinct < _SURE_DISTINCT:
+    key, comment = (
+        ("unit_id", "It repeats, so it is taken for a user's.") if best.is_unit else ("impression_id", "")
+    )
+    if is_repeated := best.distinct < _SURE_DISTINCT and not best.is_unit:
         comment = f"{1 - best.distinct:.0%} of the impressions lack it or repeat it, and would not count."
     doubt = None if hints.id else _doubt("Which id joins a click to its impression?", answers, is_repeated)
     values = [list(each) if len(each) > 1 else each[0] for each in zip(*best.pairs, strict=True)]
-    draft.impression.append(Setting("impression_id", values[0], comment, doubt))
+    draft.impression.append(Setting(key, values[0], comment, doubt))
     share = format_share(round(1000 * best.share), 1000)
-    draft.click.append(Setting("impression_id", values[1], f"It joins {share} of the newest clicks."))
+    draft.click.append(Setting(key, values[1], f"It joins {share} of the newest clicks."))
 
 
 def _arm(table: FieldTable, scores: dict[str, float], hints: Hints) -> Setting:
@@ -196,6 +204,36 @@ def _add_impression_details(draft: Draft, table: FieldTable, arm: str) -> None:
             draft.impression.append(
                 Setting("propensity", path, "The probability that the arm had of being shown.")
             )
+
+
+def _add_unit_settings(draft: Draft, arms: list[str], clicked: FieldTable) -> FieldTable:
+    """Returns the clicks of the goal."""
+    draft.experiment += [
+        Setting(
+            "attribution", "unit", "A unit's first exposure fixes its arm, and is credited with its rewards."
+        ),
+        Setting(
+            "attribution_window", _UNIT_WINDOW, "GUESS: how long after that exposure a reward still counts."
+        ),
+    ]
+    named = {each.casefold(): each for each in arms}
+    controls = [named[each] for each in vocabulary.CONTROL_ARMS if each in named]
+    if controls and len(draft.experiments) == 1:
+        draft.experiment.append(Setting("control", controls[0], "The other arms are compared with it."))
+    metrics = names_at(clicked, "metric")
+    if (
+        not metrics
+        or len(metrics) > _MOST_METRICS
+        or not all(isinstance(each, str) for each in clicked.column("metric"))
+    ):
+        return clicked
+    goal = max(metrics, key=lambda each: vocabulary.mention(each, vocabulary.GOAL))
+    others = format_names([each for each in metrics if each != goal])
+    draft.click.append(Setting("metric", "metric"))
+    draft.experiment.append(
+        Setting("goal", goal, others and f"GUESS. To measure another too, `watch` it: {others}")
+    )
+    return clicked.where(f"metric == {spelled(goal)}")
 
 
 def _add_amount(draft: Draft, table: FieldTable, taken: list[str]) -> None:

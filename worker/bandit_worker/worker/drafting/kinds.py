@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from bandit_worker.config.paths import VIRTUAL_FIELDS, quoted
 from bandit_worker.worker.checkup.leaves import spelled
-from bandit_worker.worker.drafting.fields import FieldTable, SeenRecord
-from bandit_worker.worker.drafting.vocabulary import (
+from bandit_worker.worker.checkup.vocabulary import (
     CLICK_KIND,
     IMPRESSION_KIND,
     OTHER_KIND,
     mention,
     names_a_kind,
 )
+from bandit_worker.worker.drafting.fields import FieldTable, SeenRecord
 
 _MOST_KINDS, _MOST_PAIRS, _LONGEST_KIND = 200, 6, 120
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from bandit_worker.core.limits import MAX_NAME_LENGTH, MAX_POSITION
 from bandit_worker.messages.events import as_name
+from bandit_worker.worker.checkup.vocabulary import ARM, CIRCUMSTANCE, EXPERIMENT, POSITION, Weights, fit
 from bandit_worker.worker.drafting.fields import FieldTable, is_in_item
 from bandit_worker.worker.drafting.ids import IdMatch
-from bandit_worker.worker.drafting.vocabulary import ARM, CIRCUMSTANCE, EXPERIMENT, POSITION, Weights, fit
 
 _LEAST_FIT = 0.5
 _FEW_ROWS = 20

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from bandit_worker.core.units import DAY, EPOCH, SECOND, micros
 from bandit_worker.messages.timestamps import parse_timestamp
+from bandit_worker.worker.checkup.vocabulary import IMPRESSION_KIND, OTHER_TIME, TIME, fit, mention
 from bandit_worker.worker.drafting.fields import FieldTable
-from bandit_worker.worker.drafting.vocabulary import IMPRESSION_KIND, OTHER_TIME, TIME, fit, mention
 
 _TRIED_ROWS = 200
 _FORMATS = [

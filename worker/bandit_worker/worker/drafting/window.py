@@ -16,10 +16,10 @@ _DEFAULT = micros(ExperimentConfig().attribution_window)
 
 def fit_window(rows: Rows, joined: JoinedSample | None) -> Setting:
     """A sample that is small or short hides the slow clicks, so it may only lengthen the default."""
-    if not joined or not joined.found.any():
+    if not joined or not (matches := joined.by_impression).found.any():
         comment = f"{_MEANING} GUESS: no sampled click joins, so this is the default."
         return Setting("attribution_window", setting_for(_DEFAULT), comment)
-    delays = (joined.clicks["time"] - joined.impressions["time"])[joined.found].clip(0)
+    delays = matches.delays[matches.found].clip(0)
     most, span = np.quantile(delays, 0.99), np.ptp(np.quantile(rows.impressions["time"], [0.01, 0.99]))
     comment = f"{_MEANING} 99% of {len(delays):,} came within {format_span(most)}."
     if len(delays) >= ENOUGH_CLICKS and span >= 3 * most:

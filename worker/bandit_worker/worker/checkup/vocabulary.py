@@ -35,6 +35,15 @@ OTHER_TIME = _weights(
 )
 IMPRESSION_ID = _weights((1, "impression request ranking query decision auction view exposure"))
 PERSON = _weights((1, "user visitor anonymous session device client customer pseudo"))
+UNIT = _weights(
+    (1, "unit user uid customer member shopper"),
+    (0.8, "account visitor anonymous pseudo distinct targeting"),
+    (0.6, "device client session"),
+)
+GOAL = _weights(
+    (1, "purchase purchased order conversion converted"), (0.7, "signup checkout"), (0.4, "click")
+)
+CONTROL_ARMS = ("control", "baseline", "original", "default", "old", "off", "false")
 IMPRESSION_KIND = _weights(
     (1, "impression exposure exposed ranking shown served displayed imp experiment"),
     (0.7, "view viewed display show seen query search assigned assignment decision"),
