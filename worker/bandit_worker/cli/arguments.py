@@ -102,6 +102,21 @@ def _describe_init(command: argparse.ArgumentParser) -> None:
     command.epilog = "To sign in, set variables such as BANDIT_KAFKA__SASL_PASSWORD. No secret is written."
 
 
+def _describe_control(command: argparse.ArgumentParser) -> None:
+    add, actions = (
+        command.add_argument,
+        ("freeze", "resume", "rollback", "ship", "exclude", "reset", "archive"),
+    )
+    add("experiment", metavar="EXPERIMENT")
+    add("action", choices=actions, metavar="ACTION", help=", ".join(actions))
+    add("--to", metavar="TIME", help="for rollback: a time such as 2027-01-02T09:00Z, or an age such as 2h")
+    add("--arm", help="for ship: the arm that gets all traffic")
+    add("--since", metavar="TIME", help="for exclude: where the span begins, as a time or an age")
+    add("--until", metavar="TIME", help="for exclude: where it ends (default: now)")
+    add("--author", metavar="NAME", help="who is listed with the action (default: your user name)")
+    add("--yes", action="store_true", help="do not ask before exclude, reset or archive")
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bandit-worker",
@@ -138,6 +153,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("run", commands.run, "config")
     add("check", commands.check, "config")
     add("status", commands.status, "config", json=True)
+    _describe_control(add("control", commands.control, "config"))
     _describe_record(add("record", commands.record, "config", "recording"))
     option = add("play", commands.play, "config", "recording").add_argument
     option("--append", action="store_true", help="write even if the topics hold data")

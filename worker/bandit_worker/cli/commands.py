@@ -116,6 +116,7 @@ def _deferred(name: str, summary: str) -> Callable[..., int | None]:
 init = _deferred(
     "init:run_init", "Write a config from a sample of your impressions and clicks, and check it."
 )
+control = _deferred("control:run_control", "Freeze, roll back, ship, mend or end one running experiment.")
 record = _deferred(
     "recordings:run_record", "Copy the topics to disk. Run it again to resume, or to add what is new."
 )

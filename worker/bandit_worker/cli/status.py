@@ -15,7 +15,7 @@ from bandit_worker.worker.monitoring.readings import UNKNOWN, Reading, caveats, 
 
 _MOST_ARMS, _MOST_WATCHED_ARMS, _MOST_STOPS = 20, 5, 5
 _MOST_COMPARISONS, _MOST_PLAIN_COMPARISONS = 15, 3
-_MOST_DECIMALS = 9
+_MOST_DECIMALS, _MOST_ACTIONS = 9, 10
 
 
 def print_status(status: Status, as_json: bool) -> None:
@@ -51,7 +51,7 @@ def _print_policy(policy: Policy) -> None:
     conclusions = ["No data yet: no reward has been learned from."]
     if policy.has_data:
         conclusions = [*_verdict(policy, read), *_earnings(policy)]
-    say(*_stops(policy), *conclusions, *_omissions(policy), "")
+    say(*_stops(policy), *conclusions, *_omissions(policy), *_actions(policy), "")
 
 
 def _heading(policy: Policy) -> str:
@@ -201,6 +201,14 @@ def _earnings(policy: Policy) -> Iterator[str]:
             f"Lift over an even split, as the holdout measures it: {lift.difference:+.3g} for each "
             f"{policy.attribution}{share}, 95% interval {low:+.3g} to {high:+.3g}."
         )
+
+
+def _actions(policy: Policy) -> Iterator[str]:
+    if (earlier := len(policy.actions) - _MOST_ACTIONS) > 0:
+        yield f"{earlier} earlier actions are in --json."
+    for each in policy.actions[-_MOST_ACTIONS:]:
+        refusal = ", refused" if each.refused else ""
+        yield f"{each.time:%Y-%m-%dT%H:%M:%SZ} {each.action} by {each.author}{refusal}. {each.outcome}"
 
 
 def _omissions(policy: Policy) -> Iterator[str]:

@@ -1,10 +1,13 @@
 """Durations as people write them: "500ms", "10m", "1h30m"."""
 
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 from pydantic import BeforeValidator, PlainSerializer, WithJsonSchema
+
+from bandit_worker.core.errors import BanditError
+from bandit_worker.messages.timestamps import parse_timestamp
 
 _UNIT_MS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
 _PART = r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|h|d) ?"
@@ -35,3 +38,12 @@ Duration = Annotated[
     PlainSerializer(format_duration, return_type=str),
     WithJsonSchema({"type": "string", "pattern": f"^({_PART})+$"}),
 ]
+
+
+def parse_time_or_age(flag: str, text: str) -> datetime:
+    try:
+        return datetime.now(UTC) - parse_duration(text) if text[-1:] in "smhd" else parse_timestamp(text)
+    except ValueError:
+        raise BanditError(
+            f"{flag} is {text!r}. Give a time such as 2027-01-02T09:00Z, or an age such as 7d."
+        ) from None

@@ -33,5 +33,9 @@ class SelectionError(BanditError, ValueError):
     """The request for a decision cannot be met."""
 
 
+class ControlError(BanditError, ValueError):
+    """The action cannot be taken on that experiment, and nothing has changed."""
+
+
 class InvalidRecordError(Exception):
     """Its message is the dead letter's reason."""

@@ -38,6 +38,7 @@ MAX_UNLISTED_ARMS = 1_000
 MAX_ARMS_IN_ALL = 200_000
 MAX_EXPERIMENTS = 20_000  # that templates have started, at once
 MAX_REPLACED_EXPERIMENTS = 200  # in one mini-batch, once there are that many
+MAX_LISTED_ACTIONS = MAX_EXCLUDED_SPANS = 100  # in one experiment
 MAX_MODEL_NUMBERS = 200_000  # a contextual policy then fits Kafka's default message size
 MAX_ARMS_COMPARED_UNASKED = 100  # with more, comparisons need `control`, `watch` or attribution by unit
 MAX_COMPARISONS = 1_000  # in one policy

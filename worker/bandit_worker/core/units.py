@@ -19,5 +19,9 @@ def micros(span: timedelta) -> int:
     return span // timedelta(microseconds=1)
 
 
+def from_datetime(moment: datetime) -> int:
+    return micros(moment - EPOCH)
+
+
 def to_datetime(time: int) -> datetime:
     return EPOCH + timedelta(microseconds=time)

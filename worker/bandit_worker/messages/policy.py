@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from bandit_worker.messages.action import Action
 from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.messages.model import ContextModel
 from bandit_worker.messages.versioned import Model, Versioned
@@ -186,6 +187,10 @@ class Policy(Versioned):
     model: ContextModel | None = None
     """For a contextual policy."""
     features: list[FeatureUse] = Field(default_factory=list)
+    actions: list[Action] = Field(default_factory=list)
+    """What operators have done, oldest first: the last 100."""
+    excluded: list[tuple[datetime, datetime]] = Field(default_factory=list)
+    """The spans whose impressions are in the totals, but in no estimate."""
     discarded_events: int = 0
     """Accepted events that the model did not learn from, since they were read under other settings."""
 

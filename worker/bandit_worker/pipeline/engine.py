@@ -12,14 +12,16 @@ import numpy as np
 from bandit_worker.config import Config
 from bandit_worker.config.changes import accepted_changes
 from bandit_worker.config.section import suggestion
-from bandit_worker.core.errors import ConfigError, NoPolicyError
+from bandit_worker.core.errors import ConfigError, ControlError, NoPolicyError
 from bandit_worker.core.schemas import Answers, SchemaId
+from bandit_worker.messages.action import Action
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.events import STREAMS
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.report import Report
 from bandit_worker.messages.status import EventCounts, Status
 from bandit_worker.pipeline.driver import Driver
+from bandit_worker.pipeline.formats.evidence import Control
 from bandit_worker.pipeline.formats.inputs import (
     CLICKS_TOPIC,
     IMPRESSIONS_TOPIC,
@@ -29,6 +31,7 @@ from bandit_worker.pipeline.formats.inputs import (
 )
 from bandit_worker.pipeline.ingest.frames import as_json, with_virtual_fields
 from bandit_worker.pipeline.ingest.records import Records, Rows
+from bandit_worker.pipeline.learn.control import check
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +95,22 @@ class Engine:
                 f"{experiment!r} has no arm to serve yet. List its arms, or give it impressions."
             )
         return policy
+
+    def control(self, experiment: str, action: str, **options: Any) -> Action:
+        """Freeze, resume, rollback (`to`), ship (`arm`), exclude (`since`, `until`), reset or archive it.
+
+        Returns the action as the policy lists it. Raises `ControlError`, a `ValueError`, if it is refused.
+        """
+        asked, learner = Action.of(action, **options), self._driver.learner
+        check(asked, self.policy(experiment))
+        learner.published = self._cached_policy
+        learner.apply(Control(experiment, asked.model_dump_json()))
+        self._driver.tick()
+        if not learner.steered:
+            raise ControlError(f"{experiment!r} is archived. Its next impression starts it again.")
+        if (done := learner.steered.pop()[1]).refused:
+            raise ControlError(done.outcome)
+        return done
 
     def report(self, experiment: str) -> Report:
         """What the status page shows beside the policy. Raises as `policy` does."""

@@ -2,9 +2,12 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from uuid import uuid4
+
+from pydantic import ValidationError
 
 from bandit_worker.config import Config
 from bandit_worker.core.units import to_datetime
@@ -47,6 +50,8 @@ class LearnTask:
         self._policies = Published(log.store, kafka.policies_topic)
         self._tallies = Published(log.store, kafka.status_topic)
         self._reporter = Reporter(self._policies)
+        self.learner.published = self._published
+        self._is_urgent = False
         self.learner.observer = self._reporter.observe
         self._queue, self._unverified = PublicationQueue(), set[str]()
         self._results: tuple[dict[str, Policy], dict[str, Report]] = {}, {}
@@ -89,6 +94,10 @@ class LearnTask:
                 logger.warning("%s: %s", *self.learner.experiments.fresh_starts.pop(0))
             while self.learner.stops:
                 logger.warning("%s", self.learner.stops.pop(0))
+            while self.learner.steered:
+                name, action = self.learner.steered.pop(0)
+                logger.info("%r: %s by %r. %s", name, action.action, action.author, action.outcome)
+                self._is_urgent = True
             if isinstance(record, Tick) and record.author == self._author:
                 self._begin_version(started_s)
             elif isinstance(record, Tick):
@@ -107,13 +116,13 @@ class LearnTask:
         if (
             self._is_tick_pending
             or not (self._is_tick_wanted or self.learner.has_news)
-            or now_s < self._due_s()
+            or (now_s < self._due_s() and not self._is_urgent)
         ):
             return
         published = (self._policies.highest.get(name.encode()) for name in self._experiment_names())
         least_version = 1 + max((each.version for each in published if each), default=0)
         self._log.writer.send(self._evidence, EVIDENCE.encode(Tick(self._author, least_version)))
-        self._is_tick_wanted, self._is_tick_pending = False, True
+        self._is_tick_wanted, self._is_urgent, self._is_tick_pending = False, False, True
         self._next_tick_s = now_s + self._config.publish_interval.total_seconds()
 
     def watch(self) -> None:
@@ -165,6 +174,12 @@ class LearnTask:
         last, highest = self._policies.last.get(name.encode()), self._policies.highest.get(name.encode())
         ours = (policy.version, self._config.kafka.group)
         return last is not None and last == highest and (last.version, last.group) == ours
+
+    def _published(self, name: str) -> Policy | None:
+        found = self._policies.highest.get(name.encode())
+        with suppress(ValidationError):  # anyone may have written to the topic
+            return Policy.model_validate_json(found.value) if found else None
+        return None
 
     def _experiment_names(self) -> set[str]:
         return {*self._config.experiments, *self.learner.configured.experiments}
@@ -221,22 +236,27 @@ class LearnTask:
         self._publish(names())
         return self._clock.seconds() - started_s
 
-    def _assess(self, name: str, now: datetime) -> tuple[Policy, Report] | None:
-        if self._version is None or (assessment := self.learner.assessment(name)) is None:
+    def _assess(self, name: str, now: datetime) -> tuple[Policy, Report | None] | None:
+        if self._version is None or (found := self.learner.publication(name, self._version, now)) is None:
             return None
-        policy, report = assessment.policy(name, self._version, now), assessment.report(self._version)
-        return policy, self._reporter.complete(policy, report)
+        policy, assessment = found
+        return policy, self._reporter.complete(
+            policy, assessment.report(self._version)
+        ) if assessment else None
 
     def _publish(self, names: Iterator[str]) -> None:
         learner, now, fresh = self.learner, to_datetime(self._clock.wall()), {}
         policies, reports = self._results = dict(self._results[0]), dict(self._results[1])
         for name in names:
             if assessed := learner.in_isolation(name, partial(self._assess, name, now)):
-                policies[name], reports[name] = assessed
+                policies[name], report = assessed
+                reports.pop(name, None)
+                reports |= {name: report} if report else {}
                 fresh[name.encode()] = policies[name]
                 self._unverified.add(name)
             elif name in policies and not learner.has_failed(name):
-                del policies[name], reports[name]
+                del policies[name]
+                reports.pop(name, None)
                 self._reporter.forget(name)
         self._policies.write(self._log.writer, self._config.kafka.group, fresh)
 

@@ -20,6 +20,7 @@ from bandit_worker.pipeline.formats.fragments import as_records
 from bandit_worker.pipeline.formats.inputs import topic_table
 from bandit_worker.pipeline.formats.manifest import MANIFEST_KEY
 from bandit_worker.pipeline.learn.learner import configure_record
+from bandit_worker.worker.control import inherit_actions
 from bandit_worker.worker.health import Health, Load
 from bandit_worker.worker.ingest_task import IngestTask
 from bandit_worker.worker.join_task import JoinTask
@@ -55,6 +56,7 @@ class Worker:
             log.writer.flush()
         self._shards = self._topics[kafka.shuffle_topic].partitions
         self._evidence = Partition(kafka.evidence_topic, 0)
+        inherit_actions(kafka, log)
         self._ingest: IngestTask | None = None
         self._schema_cache_of = lru_cache(maxsize=1)(partial(SchemaCache.of, clock=clock))
         self._joins: dict[Partition, JoinTask] = {}

@@ -3,19 +3,18 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 
 import polars as pl
 
 from bandit_worker.config import Config
-from bandit_worker.config.durations import parse_duration
+from bandit_worker.config.durations import parse_time_or_age
 from bandit_worker.core.errors import BanditError
 from bandit_worker.core.units import EPOCH
 from bandit_worker.log.kafka.reader import BatchReader
 from bandit_worker.log.kafka.store import KafkaStore
 from bandit_worker.log.ports import Partition
-from bandit_worker.messages.timestamps import parse_timestamp
 from bandit_worker.offline.progress import OnProgress, ignore_progress
 from bandit_worker.offline.recordings.metadata import METADATA_FILE, POLICIES, Metadata, TopicSpan
 from bandit_worker.offline.recordings.readers.parts import as_frame, find_parts, write_part
@@ -86,14 +85,7 @@ def _copy(chunks: Iterator[Records], folder: Path, partition: int, start: int, e
 
 
 def _time_ms(flag: str, text: str) -> int:
-    try:
-        is_age = text[-1:] in "smhd"
-        moment = datetime.now(UTC) - parse_duration(text) if is_age else parse_timestamp(text)
-    except ValueError:
-        raise BanditError(
-            f"{flag} is {text!r}. Give a time such as 2027-01-02T09:00Z, or an age such as 7d."
-        ) from None
-    return (moment - EPOCH) // timedelta(milliseconds=1)
+    return (parse_time_or_age(flag, text) - EPOCH) // timedelta(milliseconds=1)
 
 
 def _plan(store: KafkaStore, held: dict[str, TopicSpan], bounds: Bounds) -> Metadata:

@@ -223,7 +223,20 @@ class TroubleReport(msgspec.Struct, tag="complaint"):
     troubles: list[tuple[str, str, str]]
 
 
-LearnerInput = Evidence | Tick | Configure | TroubleReport
+class Control(msgspec.Struct, tag="control"):
+    """An operator's `Action`, as JSON."""
+
+    experiment: str
+    action: str
+
+
+class Inherit(msgspec.Struct, tag="inherit"):
+    """As JSON, the policies with actions that an earlier group left. Only a group's first holds."""
+
+    policies: list[str]
+
+
+LearnerInput = Evidence | Tick | Configure | TroubleReport | Control | Inherit
 
 
 def counts_from_version_1(counts: Ints) -> Ints:

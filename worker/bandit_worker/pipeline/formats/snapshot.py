@@ -162,6 +162,28 @@ class Stop(msgspec.Struct):
     reason: str
 
 
+class Steering(msgspec.Struct):
+    """What operators have done to an experiment."""
+
+    actions: list[str] = []
+    """Each as JSON."""
+    excluded: list[tuple[int, int]] = []
+    """In order and apart, each from a time until before another."""
+    held: str | None = None
+    """As JSON, the policy whose weights and state hold while it is frozen, shipped or archived."""
+    is_archived: bool = False
+    last_seen: int = NEVER
+    """While it is archived, the time of its last impression."""
+
+
+class PastWeights(msgspec.Struct, array_like=True, gc=False):
+    """A policy that was published, for a rollback."""
+
+    time: int
+    published_at: int
+    encoded: bytes
+
+
 class ExperimentState(msgspec.Struct):
     names: list[str]
     arms: Table
@@ -177,6 +199,9 @@ class ExperimentState(msgspec.Struct):
     metrics: dict[str, MetricState] = {}
     stops: dict[str, Stop] = {}
     """By arm."""
+    steering: Steering | None = None
+    past: list[PastWeights] = []
+    """Oldest first. Unlike the rest, these follow from what was published, and not from the log."""
 
 
 class TallyState(msgspec.Struct):
@@ -207,6 +232,7 @@ class Snapshot(msgspec.Struct):
     experiments: dict[str, ExperimentState]
     metric_clocks: dict[str, Ints] = {}
     """[shard] The click clock of each metric, where there have been several."""
+    has_inherited: bool = False
     pairs: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIR))
     discounts: DiscountState | None = None
 

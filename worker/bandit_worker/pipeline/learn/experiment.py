@@ -12,7 +12,7 @@ from bandit_worker.core.units import FOREVER, NEVER, micros
 from bandit_worker.pipeline.formats.evidence import ANY_REWARD, Samples, is_earned_under
 from bandit_worker.pipeline.formats.shuffle import DISCOUNTED, KEPT, PER_UNIT
 from bandit_worker.pipeline.formats.snapshot import ARM, ExperimentState, Stop
-from bandit_worker.pipeline.learn import comparisons, context_model, guardrails, history, lifecycle
+from bandit_worker.pipeline.learn import comparisons, context_model, exclusion, guardrails, history, lifecycle
 from bandit_worker.pipeline.learn.capping import Capped, apply_cap
 from bandit_worker.pipeline.learn.cells import Cells
 from bandit_worker.pipeline.learn.context_model import ContextLearner
@@ -46,6 +46,49 @@ class Experiment:
             return NEVER, NEVER
         closes = FOREVER if settings.half_life else last + micros(settings.attribution_window)
         return closes, self._start() + micros(settings.warm_up) if settings.warm_up else NEVER
+
+    @property
+    def last_seen(self) -> int:
+        """The time of its last impression."""
+        steering = self.state.steering
+        return int(self.state.arms["last_seen"].max(initial=steering.last_seen if steering else NEVER))
+
+    @property
+    def is_archived(self) -> bool:
+        """By an operator. It then holds only its last policy, so that its events do not start it again."""
+        return self.state.steering is not None and self.state.steering.is_archived
+
+    @property
+    def _excluded(self) -> list[exclusion.Span]:
+        return self.state.steering.excluded if self.state.steering else []
+
+    def exclude(self, span: exclusion.Span, now: int) -> tuple[exclusion.Span, bool]:
+        """Returns the span that it took out, and whether its regression starts again."""
+        state, settings = self.state, self.settings
+        assert settings
+        assert state.steering
+        span = exclusion.widened(state, settings, span)
+        state.steering.excluded = exclusion.with_span(state.steering.excluded, span)
+        if is_afresh := exclusion.take_out(state, span):
+            self._prepare_model(settings, is_afresh)
+            assert state.samples
+            state.samples.layouts[settings.features_key] = settings.features
+        state.stops = {}  # those that the rest bears out are made again at the next tick
+        self._lifts.clear()
+        self._update_statuses(now)
+        return span, is_afresh
+
+    def reset(self, now: int) -> exclusion.Span:
+        """Clicks on the impressions so far will teach nothing either. The totals stay."""
+        state, settings = self.state, self.settings
+        assert settings
+        span, _ = self.exclude((0, max(min(self.last_seen, now), 0) + 1), now)
+        state.history, state.started = history.empty_history(len(self)), NEVER
+        state.context = None
+        for metric in state.metrics.values():
+            metric.strata = None
+        self.configure(settings, now)
+        return span
 
     def is_warming_up(self, now: int) -> bool:
         warm_up = micros(self.settings.warm_up) if self.settings else 0
@@ -127,6 +170,10 @@ class Experiment:
                 is_clicked = clicks["flags"] & KEPT == 0
                 impressions, shown = impressions[is_shown], shown[is_shown]
                 clicks, clicked = clicks[is_clicked], clicked[is_clicked]
+        if spans := self._excluded:
+            impressions, shown = exclusion.cells_outside(impressions, shown, spans)
+            clicks, clicked = exclusion.cells_outside(clicks, clicked, spans)
+            watched = exclusion.cells_outside(*watched, spans)
         if len(impressions) or len(clicks):
             self.state.history = history.with_cells(
                 self.state.history, now, impressions, shown, clicks, clicked
@@ -156,6 +203,7 @@ class Experiment:
         state, settings = self.state, self.settings
         if state.context and state.samples and settings:
             capped, samples = self.capped(), samples.where(is_earned_under(samples.rows, settings))
+            samples = samples.where(exclusion.outside(samples.rows["time"], self._excluded))
             usable = usable_samples(samples, state.samples, settings, capped.caps)
             state.discarded += len(samples.rows) - len(usable.rows)
             if len(usable.rows):

@@ -90,18 +90,28 @@ class LiveExperiments(Mapping[str, Experiment]):
             self._configure(name)
         return lost
 
+    def renew(self, name: str) -> Experiment:
+        """Start it with nothing, whether or not there is room."""
+        if name in self:
+            self.remove(name)
+        self._configure(name)
+        return self[name]
+
     def note_traffic(self, name: str) -> None:
         self._silent_at.pop(name, None)
         self._unproven.pop(name, None)
         self._at_rest_from[name] = self[name].at_rest_from()
         if name in self._tables and not is_template(name):
             return
-        arms, settings = self[name].state.arms, self[name].settings
-        if (impressions := int(arms["impressions"].sum())) < MIN_IMPRESSIONS_TO_STAY:
+        state, settings, last = self[name].state, self[name].settings, self[name].last_seen
+        if (
+            impressions := int(state.arms["impressions"].sum())
+        ) < MIN_IMPRESSIONS_TO_STAY and not state.steering:
             self._unproven[name] = impressions
-        if settings:
-            last = min(int(arms["last_seen"].max(initial=NEVER)), self._clocks.now)
-            self._silent_at[name] = last + micros(settings.archive_after or ARCHIVE_AFTER)
+        if settings and (last > NEVER or not state.steering):  # a rebuild may not have reached its events
+            self._silent_at[name] = min(last, self._clocks.now) + micros(
+                settings.archive_after or ARCHIVE_AFTER
+            )
 
     def depending_on_clocks(self, click_clock: int, now: int) -> list[str]:
         """Those whose policy can change when the clocks move on from these times, without new evidence."""
@@ -124,7 +134,7 @@ class LiveExperiments(Mapping[str, Experiment]):
         removed = [
             name for name, each in self._by_name.items() if not each.settings and not self._stored(name)
         ]
-        removed.sort(key=lambda name: self[name].state.arms["last_seen"].max(initial=NEVER))
+        removed.sort(key=lambda name: self[name].last_seen)
         most, lost = self.arms - arms, 0
         for name in dict.fromkeys([*removed, *sorted(self._unproven, key=self._unproven.__getitem__)]):
             if self.arms <= most:
@@ -148,8 +158,7 @@ class LiveExperiments(Mapping[str, Experiment]):
 
     def _has_open_windows(self, experiment: Experiment) -> bool:
         assert experiment.settings
-        last = experiment.state.arms["last_seen"].max(initial=NEVER)
-        closes = min(last, self._clocks.now) + micros(experiment.settings.attribution_window)
+        closes = min(experiment.last_seen, self._clocks.now) + micros(experiment.settings.attribution_window)
         return any(self._clocks.of(metric) < closes for metric in experiment.settings.rewards)
 
     def _stored(self, name: str) -> str | None:

@@ -23,6 +23,7 @@ from bandit_worker.pipeline.formats.snapshot import (
 )
 from bandit_worker.pipeline.learn.epochs import regroup
 
+_DENSE = ("sums", "holdout", "delays", "positions", "arrivals", "dropped")
 _AMOUNT_SUMS = np.array([SUM, SUM_FLOATS, SUM_FLOATS])
 
 
@@ -57,8 +58,7 @@ def with_cells(
             _add_rows(array.reshape(len(array), -1), old_places, target.reshape(len(epochs), -1))
         return target
 
-    dense = ("sums", "holdout", "delays", "positions", "arrivals", "dropped")
-    merged = replace(history, epochs=epochs, **{name: moved(getattr(history, name)) for name in dense})
+    merged = replace(history, epochs=epochs, **{name: moved(getattr(history, name)) for name in _DENSE})
     sums, holdout = merged.sums, merged.holdout
     _add_impressions(old, old_places, impressions, shown_in, impression_arms, epochs, sums, holdout)
     is_amount = (clicks["reward_code"] != ANY_REWARD) & (clicks["reward_code"] & KIND_BITS != BERNOULLI)
@@ -91,6 +91,13 @@ def keep_arms(history: HistoryState, keep: Bools) -> None:
     )
     history.amounts = history.amounts.copy()
     history.amounts["arm"] = np.append(np.where(keep, np.cumsum(keep) - 1, -1), -1)[history.amounts["arm"]]
+
+
+def keep_epochs(history: HistoryState, keep: Bools) -> None:
+    for name in ("epochs", *_DENSE):
+        setattr(history, name, getattr(history, name)[keep])
+    history.amounts = history.amounts[keep[history.amounts["epoch"]]]
+    history.amounts["epoch"] = (keep.cumsum() - 1)[history.amounts["epoch"]]
 
 
 def _amounts(clicks: Table, epochs: Ints, arms: Ints) -> tuple[Table, Table]:

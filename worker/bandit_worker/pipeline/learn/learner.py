@@ -1,13 +1,14 @@
 """The learner: a pure function of the evidence log."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
+from pydantic import ValidationError
 
 from bandit_worker.bandits.policies.loading import BUILT_IN_CLASSES, load_policies
 from bandit_worker.columns.kernel import concatenate
@@ -16,21 +17,35 @@ from bandit_worker.core.errors import PolicyError
 from bandit_worker.core.limits import MAX_ARMS_IN_ALL
 from bandit_worker.core.outcomes import CLICKS, IMPRESSIONS, OUTCOMES
 from bandit_worker.core.units import NEVER
+from bandit_worker.messages.action import Action
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.status import ClickCounts, EventCounts, ImpressionCounts, Status, Tally, Trouble
-from bandit_worker.pipeline.formats.evidence import PAIRED_OUTCOME, Configure, Evidence, LearnerInput, Tick
+from bandit_worker.pipeline.formats.evidence import (
+    PAIRED_OUTCOME,
+    Configure,
+    Control,
+    Evidence,
+    Inherit,
+    LearnerInput,
+    Tick,
+)
 from bandit_worker.pipeline.formats.snapshot import SHARD, Snapshot
+from bandit_worker.pipeline.learn import past_weights
 from bandit_worker.pipeline.learn.assessment import Assessment
 from bandit_worker.pipeline.learn.cells import Cells, cells_by_experiment
 from bandit_worker.pipeline.learn.clocks import EventClocks
+from bandit_worker.pipeline.learn.control import Controller
 from bandit_worker.pipeline.learn.discounting import Discounter
 from bandit_worker.pipeline.learn.experiment import Experiment, counted_events
 from bandit_worker.pipeline.learn.experiments import LiveExperiments
+from bandit_worker.pipeline.learn.holding import steered
 from bandit_worker.pipeline.learn.pairs import count_pairs
 
 _INBOX_BYTES, _MESSAGE_BYTES = 32 << 20, 2048
 _COPIES_OF_SAMPLES = 4  # that learning makes
 _Result = TypeVar("_Result")
+Publishable = tuple[Policy, Assessment | None]
+"""A policy that is only held has no assessment."""
 
 
 def configure_record(config: Config, revision: int) -> Configure:
@@ -66,6 +81,11 @@ class Learner:
         self._archived: list[tuple[str, Experiment]] = []
         self._discounter = Discounter(self._state.discounts, self.experiments.is_uncapped)
         self._state.discounts = None
+        self._results: list[Policy] = []
+        self.published: Callable[[str], Policy | None] = lambda _: None
+        """Gives an experiment's policy as readers have it."""
+        self.steered: list[tuple[str, Action]] = []
+        """Each action that was carried out or refused, since the caller last emptied this."""
         self._inbox: list[Evidence] = []
         self._inbox_bytes = 0
         self._arm_names: dict[int, tuple[str, str]] = {}
@@ -120,6 +140,10 @@ class Learner:
                 self._learn_inbox()
                 state.configured = record
                 self._apply_settings()
+        elif isinstance(record, Control):
+            self._control(record.experiment, record.action)
+        elif isinstance(record, Inherit) and not state.has_inherited:
+            self._inherit(record.policies)
         # Any other evidence is a repeat, or follows a lost write, after which its shard starts again.
         elif isinstance(record, Evidence) and record.offset == state.shards[record.shard]["next_offset"]:
             self._receive(record)
@@ -131,8 +155,30 @@ class Learner:
         return outdated
 
     def policy(self, name: str, published_at: datetime) -> Policy | None:
-        assessment = self.assessment(name)
-        return assessment.policy(name, self.version, published_at) if assessment else None
+        found = self.publication(name, self.version, published_at)
+        return found[0] if found else None
+
+    def publication(self, name: str, version: int, published_at: datetime) -> Publishable | None:
+        """With what operators have done. Its weights are remembered, for a rollback."""
+        if (experiment := self.experiments.get(name)) is None or experiment.settings is None:
+            return None
+        found = self._steered(experiment, name, version, published_at)
+        if found and not experiment.is_archived and self._clocks.now > NEVER:
+            past_weights.remember(experiment.state.past, found[0], self._clocks.now)
+        return found
+
+    def _steered(
+        self, experiment: Experiment, name: str, version: int, published_at: datetime
+    ) -> Publishable | None:
+        steering = experiment.state.steering
+        held = steering.held if steering else None
+        with suppress(Exception) if held else nullcontext():  # a hold needs no model
+            if assessment := self._assess(experiment):
+                return steered(assessment.policy(name, version, published_at), steering), assessment
+        if not (steering and held):
+            return None
+        policy = steered(Policy.model_validate_json(held), replace(steering, held=None))
+        return policy.model_copy(update={"version": version, "published_at": published_at}), None
 
     def assessment(self, name: str) -> Assessment | None:
         """As of the last tick. None if the experiment is not configured or has no arm to serve."""
@@ -140,16 +186,22 @@ class Learner:
 
     def take_archived(self, published_at: datetime) -> list[Policy]:
         """The last policies of those that have ended since the last call. Store them before a snapshot."""
-        archived, self._archived, policies = self._archived, [], []
+        archived, policies, self._archived, self._results = self._archived, self._results, [], []
         for name, experiment in archived:
             with suppress(Exception):  # a model that fails has no results
-                if assessment := self._assess(experiment):
-                    policy = assessment.policy(name, self.version, published_at)
-                    policies.append(policy.model_copy(update={"state": "archived"}))
+                if not experiment.is_archived and (
+                    found := self._steered(experiment, name, self.version, published_at)
+                ):
+                    policies.append(found[0].model_copy(update={"state": "archived"}))
         return policies
 
-    def _assess(self, experiment: Experiment | None) -> Assessment | None:
-        if experiment is None or experiment.settings is None or not experiment.served.any():
+    def _assess(self, experiment: Experiment | None, now: int | None = None) -> Assessment | None:
+        if (
+            experiment is None
+            or experiment.settings is None
+            or experiment.is_archived
+            or not experiment.served.any()
+        ):
             return None
         settings, state = experiment.settings, self._state
         if not settings.is_contextual and settings.policy not in self._policies:
@@ -158,7 +210,7 @@ class Learner:
                 "Give all workers the same file."
             )
         policy = None if settings.is_contextual else self._policies[settings.policy]()
-        return Assessment(experiment, policy, state.max_event_time, self.click_clock)
+        return Assessment(experiment, policy, now or state.max_event_time, self.click_clock)
 
     def click_clock(self, metric: str) -> int:
         """The time up to which that metric's clicks have been read."""
@@ -182,7 +234,8 @@ class Learner:
 
     def status(self, policy_of: Callable[[str], Policy | None], archived: Iterable[Policy] = ()) -> Status:
         policies = [self.in_isolation(name, partial(policy_of, name)) for name in self.experiments]
-        return Status.of([*filter(None, policies), *archived], self.tally())
+        live = (each for each in policies if each and each.state != "archived")
+        return Status.of([*live, *archived], self.tally())
 
     def in_isolation(self, name: str, work: Callable[[], _Result]) -> _Result | None:
         """An error in one experiment's model becomes a trouble, until it has a result again."""
@@ -207,14 +260,14 @@ class Learner:
         """Shares memory with the learner: encode it before applying more."""
         self._learn_inbox()
         self._state.experiments = {name: each.state for name, each in self.experiments.items()}
-        return msgspec.structs.replace(self._state, discounts=self._discounter.state())
+        return replace(self._state, discounts=self._discounter.state())
 
     def hand_over(self, shards: int) -> Snapshot:
         """A snapshot from which a new learner, with an empty log and that many shards, goes on from here."""
         state = self.snapshot()
         table = np.array([(0, state.click_clock, state.max_event_time, NEVER, 0)] * shards, SHARD)
         clocks = self._clocks.for_new_shards(shards)
-        return msgspec.structs.replace(state, offset=0, version_base=0, shards=table, metric_clocks=clocks)
+        return replace(state, offset=0, version_base=0, shards=table, metric_clocks=clocks)
 
     def _receive(self, evidence: Evidence) -> None:
         shard = self._state.shards[evidence.shard]
@@ -232,6 +285,39 @@ class Learner:
         self.has_news = True
         if self._inbox_bytes > _INBOX_BYTES:
             self._learn_inbox()
+
+    def _controller(self, name: str, time: datetime) -> Controller:
+        def fit(experiment: Experiment, now: int) -> Policy | None:
+            assessment = self._assess(experiment, now)
+            return assessment.policy(name, self.version, time) if assessment else None
+
+        self.changed.add(name)
+        self.has_news = True
+        return Controller(self.experiments, name, fit, self._clocks.now)
+
+    def _control(self, name: str, stored: str) -> None:
+        self._learn_inbox()
+        try:
+            action = Action.model_validate_json(stored)
+        except ValidationError:  # from a newer release; its sender finds that it is not listed
+            return
+        if (experiment := self.experiments.get(name)) is None or not experiment.settings:
+            return
+        published = self.published(name)
+        # A model that fails is when an operator most needs to act.
+        found = self.in_isolation(name, partial(self._steered, experiment, name, self.version, action.time))
+        if own := found[0] if found else published:
+            controller = self._controller(name, action.time)
+            self.steered.append((name, controller.carry_out(action, own, published)))
+            self._results += filter(None, [controller.archived])
+
+    def _inherit(self, policies: list[str]) -> None:
+        self._learn_inbox()
+        self._state.has_inherited = True
+        for policy in map(Policy.model_validate_json, policies):
+            if policy.experiment not in self.experiments:
+                self.experiments.renew(policy.experiment)
+            self._controller(policy.experiment, policy.published_at).inherit(policy)
 
     def _enforce_guardrails(self) -> None:
         """Only at ticks, which are in the log, so that every worker stops the same arms."""
@@ -280,6 +366,10 @@ class Learner:
 
     def _learn(self, name: str, cells: Cells) -> None:
         state, experiments, experiment = self._state, self.experiments, self.experiments[name]
+        if experiment.is_archived and (steering := experiment.state.steering):
+            steering.last_seen = int(cells.impressions["last"].max(initial=steering.last_seen))
+            experiments.note_traffic(name)
+            return
         if self.observer:
             self.observer(name, cells)
         if (over := experiments.arms + len(cells.names) - MAX_ARMS_IN_ALL) > 0:
