@@ -200,7 +200,7 @@ class Deployment:
         policies = [each for each in self.status()["policies"] if each["experiment"] == experiment]
         return {arm["arm"]: arm["weight"] for policy in policies for arm in policy["arms"]}
 
-    def await_counts(self, expected, timeout=60):
+    def await_counts(self, expected, timeout=60, summary=summary):
         def check():
             found = summary(self.status())
             assert found == expected, f"{found} is not {expected}"

@@ -150,6 +150,11 @@ class MemoryClient:
                 fetches.append(Fetch(partition, iter([chunk]), end, len(records) - end, end < len(records)))
         return fetches
 
+    def read_again(self, partition, offsets):
+        self.before_call()
+        values = [self.cluster.records[partition][offset].value for offset in offsets]
+        yield Records(*partition, Slices.of(values), offsets, np.full(len(values), -1))
+
     def commit(self, commits, wait):
         self.before_call()
         if self.generation == self.cluster.generation and (wait or self.cluster.rng.random() < 0.8):

@@ -21,6 +21,7 @@ from bandit_worker.worker.status import read_status
 from tests.support.memory_log import MemoryClient, MemoryCluster
 from tests.support.shaped_traffic import SHAPED, reshape
 from tests.support.traffic import EXPERIMENTS, HOUR, MINUTE, START, encode, generate, summary
+from tests.support.unit_traffic import UNIT_EXPERIMENTS, generate_units, has_a_raw_unit, stored_bytes
 
 NOW_US = 1_800_000_000_000_000
 _RIDGE = {
@@ -132,6 +133,10 @@ class World:
     def status(self):
         return read_status(self.config, MemoryClient(self.cluster, "")).model_dump()
 
+    def read(self, topic):
+        """With the records that were deleted."""
+        return [each for at in self.cluster.partitions([topic]) for each in self.cluster.records[at] if each]
+
     def published(self):
         records = self.cluster.records[Partition(self.config.kafka.policies_topic, 0)]
         return [json.loads(record.value) for record in records]
@@ -173,14 +178,16 @@ def run_schedule(seed):
 
 
 def _run_schedule(seed):
-    is_contextual, is_shaped = seed % 3 == 0, seed % 4 > 1
-    table = SHAPED if is_shaped else {"experiments": EXPERIMENTS}
+    is_by_unit = seed % 5 == 4
+    is_contextual, is_shaped = seed % 3 == 0 and not is_by_unit, seed % 4 > 1 and not is_by_unit
+    table = SHAPED if is_shaped else {"experiments": UNIT_EXPERIMENTS if is_by_unit else EXPERIMENTS}
     if is_contextual:
         table = table | {"experiments": table["experiments"] | {"banner": EXPERIMENTS["banner"] | _RIDGE}}
     world = World(seed, Config.from_table(table))
     rng, kafka = world.rng, world.config.kafka
     outage = (START + HOUR, START + HOUR + 30 * MINUTE) if rng.random() < 0.3 else None
-    traffic = generate(seed, 120, span=rng.choice([2, 6]) * HOUR, outage=outage)
+    span = rng.choice([2, 6]) * HOUR
+    traffic = generate_units(seed, 30, span // 2) if is_by_unit else generate(seed, 120, span, outage=outage)
     traffic = reshape(traffic, seed) if is_shaped else traffic
     world.fault_rate = rng.choice([0.003, 0.01, 0.03])
     *slices, last = traffic.slices(rng.choice([8, 20]) * MINUTE)
@@ -198,19 +205,17 @@ def _run_schedule(seed):
         world.cluster.append(*write)
 
     expected = traffic.expected()
-    world.settle(lambda: summary(world.status()) == expected and _last_is_highest(world.published()))
+    world.settle(lambda: traffic.summary(world.status()) == expected and _last_is_highest(world.published()))
     world.idle(3)
-    assert summary(world.status()) == expected
-    if is_contextual:
-        _check_model(world, traffic)
+    assert traffic.summary(world.status()) == expected
+    if is_contextual or is_by_unit:
+        check_model(world.config, world.status(), traffic, "layout" if is_by_unit else "banner")
+    if is_by_unit:
+        assert not has_a_raw_unit(stored_bytes(kafka, world.read))
     meanings = {}
     for policy in world.published():
         assert meanings.setdefault((policy["experiment"], policy["version"]), policy) == policy
-    letters = world.cluster.records[Partition(kafka.dead_letters_topic, 0)]
-    origins = {
-        tuple(json.loads(each.value)[key] for key in ("topic", "partition", "offset")) for each in letters
-    }
-    assert len(origins) == traffic.dead_letters()
+    traffic.check_letters([json.loads(each.value) for each in world.read(kafka.dead_letters_topic)])
     world.faults["trimmed shuffle"] += world.cluster.trimmed[Partition(kafka.shuffle_topic, 0)] > 0
     stored = world.cluster.records[Partition(kafka.snapshots_topic, 1)]
     world.faults["checkpoint of changes"] += any(snapshots._PIECE.decode(each.value).since for each in stored)
@@ -224,12 +229,13 @@ def _last_is_highest(policies):
     return all(policy["version"] <= last[policy["experiment"]] for policy in policies)
 
 
-def _check_model(world, traffic):
+def check_model(config, status, traffic, experiment):
     """The same coefficients as from one batch without faults."""
-    engine = Engine(world.config)
+    engine = Engine(config)
     engine.process(
         *([each for each in traffic.events(stream) if isinstance(each, dict)] for stream in STREAMS)
     )
-    expected = {arm.arm: arm.coefficients for arm in engine.policy("banner").model.arms}
-    for arm in world.status()["policies"][0]["model"]["arms"]:
+    expected = {arm.arm: arm.coefficients for arm in engine.policy(experiment).model.arms}
+    (policy,) = [each for each in status["policies"] if each["experiment"] == experiment]
+    for arm in policy["model"]["arms"]:
         assert arm["coefficients"] == pytest.approx(expected[arm["arm"]], abs=1e-8)

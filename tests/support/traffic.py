@@ -89,6 +89,7 @@ class Send:
 @dataclass
 class Traffic:
     sends: list[Send] = field(default_factory=list)
+    summary = staticmethod(summary)
 
     def events(self, stream):
         return [send.event for send in self.sends if send.stream == stream]
@@ -99,6 +100,12 @@ class Traffic:
     def dead_letters(self):
         return sum(
             count for (_, outcome), count in self.expected()["outcomes"].items() if outcome == "invalid"
+        )
+
+    def check_letters(self, letters):
+        assert (
+            len({(each["topic"], each["partition"], each["offset"]) for each in letters})
+            == self.dead_letters()
         )
 
     def slices(self, span=20 * MINUTE):

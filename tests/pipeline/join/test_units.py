@@ -5,12 +5,20 @@ import random
 import pytest
 
 from bandit_worker import Config, Engine
+from bandit_worker.core.limits import MAX_WINDOWS_PER_UNIT
+from bandit_worker.messages.events import STREAMS
 from bandit_worker.pipeline.formats.checkpoint import CHECKPOINT
+from bandit_worker.pipeline.formats.shuffle import SHUFFLE
+from bandit_worker.pipeline.formats.snapshot import SNAPSHOT
+from bandit_worker.pipeline.join import postponing
 from bandit_worker.pipeline.join.shard import Shard
+from bandit_worker.pipeline.learn.learner import Learner
 from tests.support.events import T0, by_arm, click, engine_with, outcomes, pass_time, shown
-from tests.support.traffic import MINUTE, summary
-from tests.support.unit_traffic import UNIT_EXPERIMENTS, generate_units, in_any_order, unit_oracle
+from tests.support.schedules import check_model
+from tests.support.traffic import HOUR, MINUTE, START, Send, closers
+from tests.support.unit_traffic import UNIT_EXPERIMENTS, UnitTraffic, generate_units, unit_summary
 
+LATER_CLICKS = [(400, "purchase"), (400, "refund"), (5000, "purchase")]
 DAY = 86_400
 
 
@@ -134,26 +142,105 @@ def test_a_unit_that_comes_back_on_its_old_arm_counts_but_teaches_nothing():
     assert by_arm(engine) == pytest.approx({"a": 0.5, "b": 0.5})
 
 
-def _expected(traffic):
-    return unit_oracle(traffic.events("impressions"), traffic.events("clicks"))
+def test_a_change_of_window_or_watch_holds_for_the_windows_that_open_after_it():
+    engine = checkout(attribution_window="10m")
+    engine.process([exposed(1, 0)])
+    engine.configure(engine_with(**CHECKOUT, watch={"refund": {}})._driver.config)
+    engine.process([exposed(1, 300), exposed(2, 300, "b")])
+    engine.process(clicks=[bought(n, at, metric=metric) for n in (1, 2) for at, metric in LATER_CLICKS])
+    assert by_arm(engine, "reward") == {"a": 10, "b": 20}
+    assert {arm: sums["refund"].clicks for arm, sums in by_arm(engine, "metrics").items()} == {"a": 0, "b": 1}
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+def test_a_change_of_attribution_and_back_counts_every_event_once():
+    engine = checkout()
+    for at, attribution in enumerate(["unit", "impression", "unit"]):
+        engine.configure(checkout(attribution=attribution)._driver.config)
+        engine.process([exposed(1, at, impression_id=at)], [bought(1, at, impression_id=at)])
+    pass_time(engine, DAY)
+    assert outcomes(engine.events.impressions) == {"accepted": 2, "duplicate": 1}
+    assert (engine.events.clicks.accepted, engine.events.clicks.read) == (3, 6)
+    assert by_arm(engine, "reward") == {"a": 30}
+
+
+def test_a_repeat_of_an_unlisted_arm_may_open_a_window_after_a_restart_of_the_learner():
+    engine = checkout(attribution_window="10m")
+    engine.process([exposed(1, 500, "a"), exposed(1, 700, "rare")])
+    driver = engine._driver
+    driver.learner = Learner(1, SNAPSHOT.decode(SNAPSHOT.encode(driver.learner.snapshot())))
+    engine.process([exposed(1, 0, "a")])
+    assert by_arm(engine, "impressions") == {"a": 1, "rare": 1}
+
+
+def test_a_unit_with_too_many_windows_gets_a_dead_letter():
+    engine = checkout(attribution_window="1s")
+    (letter,) = engine.process([exposed("anonymous", 2 * n) for n in range(MAX_WINDOWS_PER_UNIT + 1)])
+    assert (letter.topic, letter.offset) == ("impressions", MAX_WINDOWS_PER_UNIT)
+    assert letter.reason.startswith("unit_id: the unit has 10,000 windows already")
+    assert outcomes(engine.events.impressions) == {"accepted": MAX_WINDOWS_PER_UNIT, "invalid": 1}
+
+
+def process(engine, sends):
+    return engine.process(*([each.event for each in sends if each.stream == name] for name in STREAMS))
+
+
+def check(engine, traffic, **options):
+    assert unit_summary(engine.status().model_dump()) == traffic.expected(**options)
+    assert not len(engine._driver.learner.snapshot().pairs)
+
+
+def test_clicks_that_are_read_in_order_of_time_match_the_oracle_in_every_count():
+    traffic, engine = generate_units(9, 400), engine_of(**UNIT_EXPERIMENTS)
+    process(engine, sorted(traffic.sends, key=lambda each: each.event["timestamp"]))
+    check(engine, traffic, in_any_order=False)
+
+
+@pytest.mark.parametrize("seed", range(4))
 def test_any_order_of_reading_and_any_restart_match_the_oracle(seed):
-    traffic, rng, engine = generate_units(seed, 400), random.Random(seed), engine_of(**UNIT_EXPERIMENTS)
-    driver, stored = engine._driver, []
+    """Two workers apply every message, and the checkpoints of either are chained."""
+    traffic, rng, engine = generate_units(seed, 300), random.Random(seed), engine_of(**UNIT_EXPERIMENTS)
+    engine._driver.shard, letters = _Twins(rng), []
     for sends in traffic.slices(40 * MINUTE):
         rng.shuffle(sends)
-        for part in (sends[start::4] for start in range(4)):
-            engine.process(
-                *([each.event for each in part if each.stream == name] for name in ("impressions", "clicks"))
-            )
-            is_whole = rng.random() < 0.1
-            stored = [*stored * (not is_whole), CHECKPOINT.encode(driver.shard.checkpoint(is_whole))]
-            if rng.random() < 0.3:
-                driver.shard = Shard(0, list(map(CHECKPOINT.decode, stored)))
-    expected, status = _expected(traffic), engine.status()
-    assert in_any_order(summary(status.model_dump())) == in_any_order(expected)
-    arms = [(each.experiment, arm) for each in status.policies for arm in each.arms]
-    assert {(name, arm.arm): arm.crossovers for name, arm in arms if arm.crossovers} == expected["crossovers"]
-    assert not len(driver.learner.snapshot().pairs)
+        for start in range(4):
+            letters += process(engine, sends[start::4])
+    check(engine, traffic)
+    check_model(engine._driver.config, engine.status().model_dump(), traffic, "layout")
+    traffic.check_letters([each.model_dump() for each in letters if each.value.size])
+
+
+class _Twins:
+    def __init__(self, rng):
+        self.rng, self.shards, self.chain = rng, [Shard(0), Shard(0, spare_entries=0)], []
+
+    def apply(self, message):
+        joined, _ = [shard.apply(SHUFFLE.decode(SHUFFLE.encode(message))) for shard in self.shards]
+        if self.rng.random() < 0.7:
+            is_whole = self.rng.random() < 0.1
+            stored = CHECKPOINT.encode(self.rng.choice(self.shards).checkpoint(is_whole))
+            self.chain = [*self.chain * (not is_whole), stored]
+            if self.rng.random() < 0.3:
+                self.shards[self.rng.randrange(2)] = Shard(0, list(map(CHECKPOINT.decode, self.chain)))
+        return joined
+
+
+@pytest.mark.parametrize("experiment", ["checkout", "session"])
+def test_a_constant_id_in_reverse_order_is_exact_for_work_in_proportion(experiment, monkeypatch):
+    monkeypatch.setattr(postponing, "MAX_REAPPLIED_EVENTS", 1000)
+    monkeypatch.setattr(postponing, "_PAID_BY_MESSAGE", 0)
+    reapplied, charge, rng = [], postponing.Postponed.charge, random.Random(0)
+    monkeypatch.setattr(
+        postponing.Postponed, "charge", lambda own, rows: reapplied.append(len(rows)) or charge(own, rows)
+    )
+    sends, engine = [], engine_of(**UNIT_EXPERIMENTS)
+    for time in range(START + 50 * MINUTE, START, -1000):
+        event = {"unit_id": "anonymous", "timestamp": time, "experiment": experiment, "arm": rng.choice("ab")}
+        click = event | {"metric": "purchase", "reward": 3}
+        sends += [Send(0, "impressions", event, 0), *[Send(0, "clicks", click, 0)] * rng.choice([0, 1, 2])]
+    engine._driver.shard, traffic = _Twins(rng), UnitTraffic(sends + closers(START + 24 * HOUR))
+    for start in range(0, len(sends), 150):
+        process(engine, sends[start : start + 150])
+    assert engine.events.impressions.waiting
+    process(engine, traffic.sends[len(sends) :])
+    check(engine, traffic)
+    assert sum(reapplied) / 2 < 8 * len(sends)

@@ -30,6 +30,10 @@ class EventMapping:
     metric: str = CLICK_METRIC
     """Of the clicks that name none."""
 
+    @property
+    def reward_path(self) -> str:
+        return "".join(map(str, self.paths["reward"])) or "reward"
+
     @classmethod
     def of(cls, table: ClickFields, topic: str, metric: str | None = None) -> Self:
         """With a `metric`, the events' own is read only if the table gives its path."""

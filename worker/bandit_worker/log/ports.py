@@ -9,6 +9,7 @@ from bandit_worker.kafka_common.records import Record
 from bandit_worker.messages.status import Trouble
 
 if TYPE_CHECKING:  # it brings in numba, which a reader of policies does without
+    from bandit_worker.columns.kernel import Ints
     from bandit_worker.pipeline.ingest.records import Records
 
 
@@ -116,6 +117,9 @@ class Member(Protocol):
     def pause_only(self, partitions: Collection[Partition]) -> None: ...
 
     def poll(self, timeout_s: float) -> list[Fetch]: ...
+
+    def read_again(self, partition: Partition, offsets: "Ints") -> Iterator["Records"]:
+        """Those that any input partition still has at these rising offsets. None is before its start."""
 
     def commit(self, commits: Mapping[Partition, Commit], wait: bool) -> None:
         """Best effort: a lost commit only makes the next owner read some records again."""

@@ -19,6 +19,7 @@ from bandit_worker.pipeline.ingest.decoder import Decoder
 from bandit_worker.pipeline.ingest.event_decoder import Decoded, Observer
 from bandit_worker.pipeline.ingest.outbox import Outbox
 from bandit_worker.pipeline.ingest.records import Records, Rows
+from bandit_worker.pipeline.join.refusals import DueLetter
 from bandit_worker.pipeline.join.shard import Shard
 from bandit_worker.pipeline.learn.learner import Learner, configure_record
 
@@ -40,7 +41,7 @@ class Driver:
     ) -> None:
         """Unless it `learns`, it only counts."""
         self._learns, self.outbox = learns, Outbox({}, config)
-        self._find_schemas = find_schemas
+        self._find_schemas, self._places = find_schemas, dict[int, tuple[str, int]]()
         streams = (
             InputTopic(IMPRESSIONS_TOPIC, 1),
             InputTopic(CLICKS_TOPIC, 1, tuple(sorted(config.reward_metrics))),
@@ -71,6 +72,7 @@ class Driver:
             self.config, find_schemas=self._find_schemas, observer=self.observer
         )
         rows, letters = decoder.decode(mappings, input_id, records, now)
+        self._places[input_id] = records.topic, records.partition
         if not self._learns:
             rows.contexts = np.empty((len(rows.impressions), 0))
         return rows, letters
@@ -96,7 +98,7 @@ class Driver:
         joined = self.shard.apply(message)
         assert joined is not None
         self.learn(joined.evidence)
-        return map(DeadLetter.model_validate_json, joined.dead_letters)
+        return map(self._letter, joined.dead_letters)
 
     def learn(self, evidence: Evidence) -> None:
         if not self._learns:
@@ -118,3 +120,8 @@ class Driver:
     @property
     def events(self) -> EventCounts:
         return self.learner.tally().events
+
+    def _letter(self, due: DueLetter) -> DeadLetter:
+        if not (record := due.record).topic:
+            record.topic, record.partition = self._places[record.input_id]
+        return due.letter()

@@ -1,7 +1,6 @@
 """Runs one shard of the join."""
 
-from collections.abc import Iterator
-
+from bandit_worker.config import Config
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.log.ports import Fetch, Log, Partition
 from bandit_worker.pipeline.formats.checkpoint import CHECKPOINT
@@ -9,6 +8,7 @@ from bandit_worker.pipeline.formats.evidence import EVIDENCE
 from bandit_worker.pipeline.formats.fragments import as_records
 from bandit_worker.pipeline.formats.shuffle import SHUFFLE
 from bandit_worker.pipeline.join.shard import Shard
+from bandit_worker.worker.letters import send_letters
 from bandit_worker.worker.snapshots import SnapshotStore
 
 # What it takes to read a message or a checkpoint, besides its rows, as a number of rows.
@@ -19,7 +19,7 @@ FEW_ENTRIES, MOST_REPLAY_COST = 10_000, 500_000
 
 class JoinTask:
     def __init__(self, kafka: KafkaConfig, log: Log, partition: Partition) -> None:
-        self._kafka, self._log = kafka, log
+        self._log = log
         self.snapshots = SnapshotStore(
             log, Partition(kafka.snapshots_topic, 1 + partition.partition), partition
         )
@@ -33,14 +33,18 @@ class JoinTask:
     def is_worth_saving(self) -> bool:
         return self._replay_cost >= MOST_REPLAY_COST or self.shard.held_events <= FEW_ENTRIES
 
-    def apply(self, fetch: Fetch) -> Iterator[bytes]:
-        """Yields the records of the evidence, which must be sent before the next `save`."""
+    def apply(self, fetch: Fetch, config: Config) -> list[bytes]:
+        """Returns the records of the evidence, which must be sent before the next `save`."""
+        evidence, due = [], []
         for value in self.snapshots.messages(fetch):
             message = SHUFFLE.decode(value)
             self._replay_cost += MESSAGE_COST + len(message.impressions) + len(message.clicks)
             if joined := self.shard.apply(message):
-                self._log.writer.send_letters(self._kafka.dead_letters_topic, joined.dead_letters)
-                yield from as_records(EVIDENCE.encode(joined.evidence))
+                due += joined.dead_letters
+                evidence += as_records(EVIDENCE.encode(joined.evidence))
+        if due:
+            send_letters(config, self._log, due)
+        return evidence
 
     def save(self) -> None:
         # The evidence first: after a restart, what the checkpoint covers is never sent again.

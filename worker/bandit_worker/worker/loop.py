@@ -133,7 +133,7 @@ class Worker:
             each
             for fetch in fetches
             if fetch.partition in self._joins
-            for each in self._joins[fetch.partition].apply(fetch)
+            for each in self._joins[fetch.partition].apply(fetch, self._config)
         ]
         self._log.writer.send_together({self._evidence: evidence})
         for fetch in fetches:

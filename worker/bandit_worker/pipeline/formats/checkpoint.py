@@ -9,6 +9,7 @@ from bandit_worker.pipeline.formats.envelope import Format, with_columns
 from bandit_worker.pipeline.formats.inputs import inputs_from_version_1
 from bandit_worker.pipeline.formats.shuffle import (
     CLICK_ROW,
+    IMPRESSION_ROW,
     EarlyImpression,
     HeldLetter,
     Rules,
@@ -27,10 +28,12 @@ STORED_ENTRY = table_type("id_low", "time", "id_high", "expiry_s", "reference", 
 REFERENCE_BITS = (1 << 29) - 1
 
 # The rows of two journals. A later one with the same `serial` replaces an earlier.
+_JOURNALED = ("serial", "is_unsaved")
 # An exposure that opened no window. `crossed` is its window's arm if that is another, and else 0.
-REPEAT = table_type("id_low", "id_high", "time", "arm", "flags", "unit_experiment", "crossed", "serial")
+# If it has opened one since, its `unit_experiment` is 0.
+REPEAT = table_type("id_low", "id_high", "time", "arm", "flags", "unit_experiment", "crossed", *_JOURNALED)
 # A click by unit, with the number of windows in which it had each of these outcomes.
-UNIT_CLICK = np.dtype(CLICK_ROW.descr + table_type("accepted", "duplicate", "invalid", "serial").descr)
+UNIT_CLICK = np.dtype(CLICK_ROW.descr + table_type("accepted", "duplicate", "invalid", *_JOURNALED).descr)
 
 
 def _no_rows() -> Table:
@@ -59,6 +62,24 @@ class Entries(msgspec.Struct):
 ENTRIES = Format[Entries]("entries", Entries)
 
 
+class JournalRows(msgspec.Struct):
+    rows: Table
+    next_serial: int = 0
+
+
+class UnitState(msgspec.Struct):
+    """What attribution by unit keeps besides the windows."""
+
+    repeats: JournalRows = msgspec.field(default_factory=lambda: JournalRows(np.empty(0, REPEAT)))
+    clicks: JournalRows = msgspec.field(default_factory=lambda: JournalRows(np.empty(0, UNIT_CLICK)))
+    debt: int = 0
+    heavy_units: list[int] = []
+    postponed: Table = msgspec.field(default_factory=lambda: np.empty(0, IMPRESSION_ROW))
+
+    def __len__(self) -> int:
+        return len(self.repeats.rows) + len(self.clicks.rows) + len(self.postponed)
+
+
 class Checkpoint(msgspec.Struct):
     """A shard's state at `start`. It may leave out entries and journal rows that are as in the one before."""
 
@@ -69,10 +90,10 @@ class Checkpoint(msgspec.Struct):
     waiting: Table = msgspec.field(default_factory=_no_rows)
     letters: list[HeldLetter] = []
     early: list[EarlyImpression] = []
+    given_up: dict[str, int] = {}
     rules: Rules = {}
     watched: Table = msgspec.field(default_factory=lambda: np.empty(0, WATCHED))
-    repeats: Table = msgspec.field(default_factory=lambda: np.empty(0, REPEAT))
-    unit_clicks: Table = msgspec.field(default_factory=lambda: np.empty(0, UNIT_CLICK))
+    units: UnitState = msgspec.field(default_factory=UnitState)
 
     # Version 1 stored no entries. It is rebuilt by a silent replay from `start` to `emitted`, after which
     # the state of the future-dated ids, which that replay cannot rebuild, is put in place.

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from bandit_worker.columns.hashing import hash_text, scramble
-from bandit_worker.columns.kernel import Floats, Ints, Table, inlined, table_type
+from bandit_worker.columns.kernel import Floats, Ints, Table, kernel, table_type
 from bandit_worker.config.experiment import ExperimentConfig, Reward
 from bandit_worker.core.units import NEVER, micros
 from bandit_worker.messages.dead_letter import DeadLetter
@@ -101,7 +101,7 @@ UNIT_BITS = ~0xFFFF
 """Of a unit's `id_low`. The join tells the unit's windows apart by the others."""
 
 
-@inlined
+@kernel
 def id_of_unit(unit: int) -> tuple[int, int]:
     return unit & UNIT_BITS, scramble(unit) & 0xFFFFFFFF
 
@@ -127,20 +127,26 @@ Origin = tuple[int, int]
 
 
 class HeldLetter(msgspec.Struct, array_like=True, gc=False):
-    """A record with clicks that some experiments refuse. Only the join knows which they belong to."""
+    """A record that only the join can find invalid, since that depends on its experiment."""
 
     input_id: int
     offset: int
-    value: bytes
+    value: bytes | None
+    """None if the record must be read again from its topic."""
     key: bytes | None = None
     topic: str = ""
     partition: int = 0
     reward_path: str = "reward"
     headers: bytes = b""
+    has_unit: bool = False
+    """Then its bytes may not be stored in our topics."""
 
     @property
     def origin(self) -> Origin:
         return self.input_id, self.offset
+
+    def drop_bytes(self) -> None:
+        self.value, self.key, self.headers = None, None, b""
 
 
 class EarlyImpression(msgspec.Struct, array_like=True):
@@ -150,7 +156,8 @@ class EarlyImpression(msgspec.Struct, array_like=True):
     arm: str
     row: list[int]
     """An IMPRESSION_ROW, without what its `Rule` gives."""
-    letter: bytes
+    letter: HeldLetter | None
+    """A record's goes with its first impression in each experiment."""
     is_copy: bool = False
     """For its unit's shard, in case the experiment attributes by unit. It is in no count until then."""
 
@@ -163,14 +170,15 @@ class EarlyImpression(msgspec.Struct, array_like=True):
 
     @property
     def has_id_of_unit(self) -> bool:
-        return self.get("id_low") == self.get("unit") & UNIT_BITS
+        unit = self.get("unit")
+        return unit != 0 and (self.get("id_low"), self.get("id_high")) == id_of_unit(unit)
 
 
 Rules = dict[str, Rule]
 
 
 def held_origins(clicks: Table) -> list[Origin]:
-    """Of each click whose record is held. Several may have the same."""
+    """Of each click that some experiments refuse. Several may have the same."""
     held = np.flatnonzero(clicks["refused_by"])
     return list(zip(clicks["input_id"][held].tolist(), clicks["offset"][held].tolist(), strict=True))
 

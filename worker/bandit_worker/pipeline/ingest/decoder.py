@@ -106,7 +106,7 @@ class Decoder:
         Decoding raises what `find_schemas` does, before it has had any effect.
         """
         experiments = Experiments(config)
-        self.context_width = experiments.context_width
+        self.context_width, self._is_live = experiments.context_width, is_live
         self._mappings = {topic_id: config.mappings_on(name) for name, topic_id in topic_ids(config).items()}
 
         @cache
@@ -121,7 +121,9 @@ class Decoder:
     def decode(self, names: str | tuple[str, ...], input_id: int, records: Records, now: int) -> Decoded:
         """For one mapping or several: "impressions", "clicks" or a source's name. `now` is the wall clock."""
         decoder = self._for_mappings(names) if isinstance(names, str) else self._for_mappings(*names)
-        return decoder.decode(input_id, records, now)
+        rows, letters = decoder.decode(input_id, records, now)
+        rows.hide_units(can_read_again=self._is_live)
+        return rows, letters
 
     def payloads(self, name: str, records: Records) -> Payloads:
         """To parse single records as that mapping would, whatever their format."""

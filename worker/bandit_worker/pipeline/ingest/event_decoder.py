@@ -21,12 +21,12 @@ from bandit_worker.core.units import EPOCH, micros, to_datetime
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.events import STREAMS, Click, Impression, Stream
 from bandit_worker.pipeline.formats.shuffle import INVALID_ROW, EarlyImpression, HeldLetter
-from bandit_worker.pipeline.ingest import extract
 from bandit_worker.pipeline.ingest.codecs.json import JsonCodec
 from bandit_worker.pipeline.ingest.document import Selection
 from bandit_worker.pipeline.ingest.experiments import Experiments
 from bandit_worker.pipeline.ingest.extract import (
     DEFERRED,
+    REASONS,
     UNKNOWN_EXPERIMENT,
     VALID,
     Extracted,
@@ -38,15 +38,6 @@ from bandit_worker.pipeline.ingest.mapper import Events, Mapper
 from bandit_worker.pipeline.ingest.queries import Queries
 from bandit_worker.pipeline.ingest.records import Records, Rows
 from bandit_worker.pipeline.ingest.validate import ParsedRecord
-
-_REASONS = {
-    extract.NO_TIME: "timestamp: Field required, since the record has no time of its own",
-    extract.FUTURE: "timestamp: more than 5 minutes in the future; check the producer's clock and time zone",
-    extract.NO_EXPERIMENT: "experiment: Field required; send it, or set default_experiment",
-    UNKNOWN_EXPERIMENT: "experiment: not in the config; add an [experiments] table for it",
-    extract.NO_UNIT: "unit_id: Field required, since its experiment attributes by unit",
-    extract.NO_ID: 'impression_id: Field required, unless its experiment has attribution = "unit"',
-}
 
 Decoded = tuple[Rows, list[DeadLetter]]
 
@@ -92,6 +83,18 @@ def _dead_letter(stream: Stream, records: Records, index: int, reason: str) -> D
     origin = (records.topic, records.partition, int(records.offsets[index]))
     headers = decode_headers(records.headers_at(index))
     return DeadLetter.of(stream, origin, records.key_at(index), records.values[index], reason, headers)
+
+
+def _held(input_id: int, records: Records, reward_path: str = "reward") -> list[HeldLetter]:
+    keys = repeat(None) if records.keys is None else map(records.key_at, range(len(records)))
+    return [
+        HeldLetter(
+            input_id, offset, bytes(value), key, records.topic, records.partition, reward_path, headers
+        )
+        for offset, value, key, headers in zip(
+            records.offsets.tolist(), records.values, keys, records.headers or repeat(b""), strict=False
+        )
+    ]
 
 
 def _plain_json(event: Impression | Click, config: Config) -> bytes:
@@ -144,17 +147,12 @@ class EventDecoder:
         if statuses.any():
             reasons = self._take_slow_path(chunk, records, events, fast)
             for index in np.flatnonzero(statuses > DEFERRED).tolist():
-                reasons[index] = _REASONS[statuses[index]]
+                reasons[index] = REASONS[statuses[index]]
             is_early = (
                 (statuses == UNKNOWN_EXPERIMENT) & (table["time"] > chunk.now - CONFIG_WAIT) & self._is_live
             )
-            early = self._early(
-                chunk,
-                records,
-                events,
-                table,
-                {at: reasons.pop(at) for at in np.flatnonzero(is_early).tolist()},
-            )
+            early = self._early(chunk, records, events, table, np.flatnonzero(is_early))
+            reasons = {index: reason for index, reason in reasons.items() if not is_early[index]}
             # The clock or the config may judge a record differently when it is read again. It must go
             # to the same shard either way, or it could be counted in two.
             rows, letters = rejected(
@@ -182,33 +180,27 @@ class EventDecoder:
         )
 
     def _early(
-        self, chunk: Chunk, records: Records, events: Events, table: Table, reasons: dict[int, str]
+        self, chunk: Chunk, records: Records, events: Events, table: Table, indexes: Ints
     ) -> list[EarlyImpression]:
-        """A record's dead letter goes with its first impression in each experiment."""
         early, lettered = [], set()
-        for index, reason in reasons.items():
-            event, letter = self._event(chunk, events, index), b""
+        for index, letter in zip(indexes.tolist(), _held(chunk.input_id, records.take(indexes)), strict=True):
+            event, row = self._event(chunk, events, index), list(table[index].tolist())
             assert isinstance(event, Impression)
-            if (key := (records.offsets[index], event.experiment)) not in lettered:
-                lettered.add(key)
-                letter = _dead_letter("impressions", records, index, reason).model_dump_json().encode()
+            is_first = (key := (letter.offset, event.experiment)) not in lettered
+            lettered.add(key)
             early.append(
-                EarlyImpression(event.experiment or "", event.arm, list(table[index].tolist()), letter)
+                EarlyImpression(event.experiment or "", event.arm, row, letter if is_first else None)
             )
         return early
 
     def _hold(self, input_id: int, records: Records, clicks: Table) -> list[HeldLetter]:
-        if not len(refusable := np.flatnonzero(clicks["refused_by"])):
+        refusable = np.flatnonzero(clicks["refused_by"])
+        if self._is_live:  # the click's own row is all that it takes to read the record again
+            refusable = refusable[clicks["unit"][refusable] == 0]
+        if not len(refusable):
             return []
         refusable = refusable[np.diff(clicks["offset"][refusable], prepend=-1) != 0]
-        held, path = records.take(refusable), "".join(map(str, self._mapping.paths["reward"])) or "reward"
-        keys = repeat(None) if held.keys is None else map(held.key_at, range(len(held)))
-        return [
-            HeldLetter(input_id, offset, bytes(value), key, held.topic, held.partition, path, headers)
-            for offset, value, key, headers in zip(
-                held.offsets.tolist(), held.values, keys, held.headers or repeat(b""), strict=False
-            )
-        ]
+        return _held(input_id, records.take(refusable), self._mapping.reward_path)
 
     def _take_slow_path(
         self, chunk: Chunk, records: Records, events: Events, fast: Extracted

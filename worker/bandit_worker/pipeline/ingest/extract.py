@@ -49,6 +49,14 @@ from bandit_worker.pipeline.ingest.times import DECLINED, token_time
 FUTURE_TOLERANCE = 5 * MINUTE
 
 VALID, DEFERRED, NO_TIME, FUTURE, NO_EXPERIMENT, UNKNOWN_EXPERIMENT, NO_UNIT, NO_ID = range(8)
+REASONS = {
+    NO_TIME: "timestamp: Field required, since the record has no time of its own",
+    FUTURE: "timestamp: more than 5 minutes in the future; check the producer's clock and time zone",
+    NO_EXPERIMENT: "experiment: Field required; send it, or set default_experiment",
+    UNKNOWN_EXPERIMENT: "experiment: not in the config; add an [experiments] table for it",
+    NO_UNIT: "unit_id: Field required, since its experiment attributes by unit",
+    NO_ID: 'impression_id: Field required, unless its experiment has attribution = "unit"',
+}
 
 _FIELDS = (
     *("impression_id", "timestamp", "arm", "experiment", "position", "holdout", "policy_version", "eligible"),

@@ -73,6 +73,19 @@ class Rows:
     def __len__(self) -> int:
         return len(self.impressions) + len(self.clicks) + len(self.invalid)
 
+    def hide_units(self, can_read_again: bool) -> None:
+        """Marks each held record in which any event has a unit, and leaves out its bytes if it can."""
+        if not (self.held_letters or self.early):
+            return
+        offsets = {each.get("offset") for each in self.early if each.get("unit")}
+        for rows in (self.impressions, self.clicks):
+            offsets.update(rows["offset"][rows["unit"] != 0].tolist())
+        for letter in (*self.held_letters, *(each.letter for each in self.early)):
+            if letter and letter.offset in offsets:
+                letter.has_unit = True
+                if can_read_again:
+                    letter.drop_bytes()
+
     @classmethod
     def of_same_records(cls, pieces: list[Self]) -> Self:
         """From several mappings. The clicks are in the records' order, and each record is held once."""

@@ -54,7 +54,7 @@ class Round:
         self._text_bytes += sum(map(len, map(msgspec.msgpack.encode, rows.held_letters)))
         for each in with_copies_for_units(rows.early):
             self._early[each.get("id_high") % self._shards].append(each)
-            self._text_bytes += len(each.letter)
+            self._text_bytes += len(msgspec.msgpack.encode(each))
         self.memory_bytes += sum(
             each.nbytes for each in (rows.impressions, rows.contexts, rows.clicks, rows.invalid)
         )

@@ -29,7 +29,7 @@ def with_copies_for_units(early: list[EarlyImpression]) -> Iterator[EarlyImpress
     for each in early:
         yield each
         if each.get("unit") and not each.has_id_of_unit:
-            yield replace(each, row=[*id_of_unit(each.get("unit")), *each.row[2:]], letter=b"", is_copy=True)
+            yield replace(each, row=[*id_of_unit(each.get("unit")), *each.row[2:]], is_copy=True)
 
 
 @kernel
@@ -41,6 +41,8 @@ def _pair(rows: Table) -> None:
         place = place + 1 if index and row["offset"] == rows[index - 1]["offset"] else 0
         if row["route"] == BY_BOTH:
             origin = scramble(scramble(row["input_id"]) + row["offset"])
-            row["pair"] = twin["pair"] = scramble(origin + place) ^ row["id_low"] | 1
+            # A replay that sorts may put a record's clicks in several rounds, each with its own places.
+            content = row["id_low"] ^ row["click_id"] ^ row["metric"] ^ scramble(row["time"])
+            row["pair"] = twin["pair"] = scramble(origin + place) ^ content | 1
             row["route"], twin["route"] = BY_IMPRESSION, BY_UNIT
             twin["id_low"], twin["id_high"] = id_of_unit(row["unit"])

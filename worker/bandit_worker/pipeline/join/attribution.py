@@ -12,6 +12,7 @@ from bandit_worker.pipeline.formats.checkpoint import REFERENCE_BITS
 from bandit_worker.pipeline.formats.evidence import NO_DELAY, bucket_level, delay_bin, size_class
 from bandit_worker.pipeline.formats.shuffle import BERNOULLI, KIND_BITS, METRIC_BITS
 from bandit_worker.pipeline.join.entries import (
+    BLANK,
     CLICKED,
     DEDUP,
     LOOK_AHEAD,
@@ -107,9 +108,9 @@ def _dedup_entry(
     id_low = scramble(impression["id_low"] + scramble(key))
     at, used = find_or_add(entries, slots, mask, used, id_low, impression["id_high"])
     entry = entries[at]
-    if entry["expiry_s"] >= live_from:
+    if entry["expiry_s"] >= live_from and entry["time"] != BLANK:
         return at, used, False
-    entry["expiry_s"] = expiry_seconds(impression["time"], window)
+    entry["expiry_s"] = max(entry["expiry_s"], expiry_seconds(impression["time"], window))
     entry["time"], entry["tagged"] = 0, DEDUP | UNSAVED | impression["id_low"] & REFERENCE_BITS
     return at, used, True
 

@@ -59,6 +59,7 @@ class ImpressionJoin:
         self.waiting.add(rows.take(np.flatnonzero(outcomes == WAITING)))
         if step.ledger:
             step.ledger.note_decisions(step.memory, outcomes, places)
-        if self._held:
+        if INVALID in outcomes:
             step.changes.dead_letters += self._held.refuse(rows[outcomes == INVALID])
+        if self._held:
             self._held.release(rows[outcomes != WAITING])

@@ -13,6 +13,7 @@ from bandit_worker.pipeline.formats.evidence import (
     summed_clicks,
     summed_impressions,
 )
+from bandit_worker.pipeline.join.refusals import DueLetter
 
 UNCOUNTED = len(OUTCOMES)
 """As the earlier outcome of a click that has just been read."""
@@ -26,7 +27,7 @@ class Changes:
         self.samples: list[Samples] = []
         self._traces: list[Traces] = []
         self.paired: list[Table] = []
-        self.dead_letters: list[bytes] = []
+        self.dead_letters: list[DueLetter] = []
 
     def count_impressions(self, outcomes: Ints) -> None:
         self.counts[IMPRESSIONS] += np.bincount(outcomes, minlength=len(OUTCOMES))

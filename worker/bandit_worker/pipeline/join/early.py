@@ -1,4 +1,7 @@
-"""Impressions that were read before their experiment was in the config."""
+"""Impressions that were read before their experiment was in the config.
+
+One with both ids waits in two shards, as its original and as a copy. The rule then says which one counts.
+"""
 
 from typing import NamedTuple
 
@@ -8,55 +11,99 @@ from bandit_worker.columns.hashing import hash_text
 from bandit_worker.columns.kernel import Table
 from bandit_worker.config.templates import table_of
 from bandit_worker.core.limits import CONFIG_WAIT, MAX_EARLY_BYTES
+from bandit_worker.core.outcomes import IMPRESSIONS, INVALID, WAITING
+from bandit_worker.pipeline.formats.checkpoint import Checkpoint
 from bandit_worker.pipeline.formats.shuffle import IMPRESSION_ROW, PER_UNIT, EarlyImpression, Rule, Rules
+from bandit_worker.pipeline.ingest.extract import NO_ID, NO_UNIT, REASONS, UNKNOWN_EXPERIMENT
+from bandit_worker.pipeline.join.changes import Changes
+from bandit_worker.pipeline.join.refusals import DueLetter
+
+_BYTES_BESIDES_RECORD = 200
+_MOST_NAMES_GIVEN_UP = 1000
 
 
 class Settled(NamedTuple):
     rows: Table
     """Those whose experiment is now known."""
     names: dict[int, tuple[str, str]]
-    dead_letters: list[bytes]
 
 
 class EarlyImpressions:
-    def __init__(self, held: list[EarlyImpression], rules: Rules) -> None:
-        self.held, self.rules = list(held), rules
-        self._bytes = sum(len(each.letter) for each in held)
-        self.waiting = sum(not each.is_copy for each in held)
-        self._earliest = min((each.get("time") for each in held), default=0)
+    def __init__(self, stored: Checkpoint) -> None:
+        self.held, self.rules = list(stored.early), stored.rules
+        self.given_up = dict(stored.given_up)
+        """By experiment: the copies that it has stopped waiting for, less the originals that have copies.
 
-    def settle(self, new: list[EarlyImpression], rules: Rules | None, now: int) -> Settled | None:
-        """Takes in a message's, and the rules if it has any. None if no impression stops waiting."""
-        looked_at = new
+        An original is then counted as invalid. If it turns out that the copies count, these are added to that
+        count, so that an impression has just one count although two shards give up at different moments.
+        """
+        self._bytes = sum(map(_size, self.held))
+        self._earliest = min((each.get("time") for each in self.held), default=0)
+
+    def settle(
+        self, new: list[EarlyImpression], rules: Rules | None, now: int, changes: Changes
+    ) -> Settled | None:
+        """Takes in a message's, and the rules if it has any. None if no impression's experiment has come."""
+        looked_at, known, counts = new, [], changes.counts[IMPRESSIONS]
+        if rules is not None:
+            self.rules = rules
+            for name in list(self.given_up):
+                if rule := self._rule(name):
+                    counts[INVALID] += self.given_up.pop(name) * _is_by_unit(rule)
         if rules is not None or (self.held and self._earliest + CONFIG_WAIT < now):
-            looked_at, self.held, self._bytes, self.waiting = self.held + new, [], 0, 0
-            self.rules = self.rules if rules is None else rules
-        known, letters = [], []
+            counts[WAITING] -= sum(not each.is_copy for each in self.held)
+            looked_at, self.held, self._bytes = self.held + new, [], 0
         for each in looked_at:
-            if rule := self._rule_of(each):
-                is_by_unit = bool(rule.reward_code & PER_UNIT)
-                if is_by_unit == each.has_id_of_unit:
+            time = each.get("time")
+            if rule := self._rule(each.experiment):
+                if _is_by_unit(rule) == each.has_id_of_unit:
                     known.append((each, rule))
-                elif not each.is_copy and not (is_by_unit and each.get("unit")):  # it lacks the id it needs
-                    letters.append(each.letter)
-            elif each.get("time") + CONFIG_WAIT < now or self._bytes + len(each.letter) > MAX_EARLY_BYTES:
-                letters += [] if each.is_copy else [each.letter]
+                elif not (each.is_copy or _has_copy(each)):
+                    _refuse(each, NO_UNIT if _is_by_unit(rule) else NO_ID, changes)
+            elif (is_old := time + CONFIG_WAIT < now) or self._bytes + _size(each) > MAX_EARLY_BYTES:
+                self._give_up(each)
+                if not (each.is_copy and is_old):  # its original may have found room, but is as old
+                    _refuse(each, UNKNOWN_EXPERIMENT, changes)
             else:
-                self._earliest = min(self._earliest, each.get("time")) if self.held else each.get("time")
+                self._earliest = min(self._earliest, time) if self.held else time
                 self.held.append(each)
-                self.waiting += not each.is_copy
-                self._bytes += len(each.letter)
-        if not known and not letters:
-            return None
-        rows = np.array([tuple(each.row) for each, _ in known], IMPRESSION_ROW)
-        for row, (each, rule) in zip(rows, known, strict=True):
-            row["window"], row["reward_code"], row["watch"] = rule.window, rule.reward_code, rule.watch
-            row["unit_experiment"] = hash_text(each.experiment) if each.has_id_of_unit else 0
-        names = {
-            arm: (each.experiment, each.arm)
-            for arm, (each, _) in zip(rows["arm"].tolist(), known, strict=True)
-        }
-        return Settled(rows, names, letters)
+                self._bytes += _size(each)
+                counts[WAITING] += not each.is_copy
+        return _settled(known) if known else None
 
-    def _rule_of(self, early: EarlyImpression) -> Rule | None:
-        return self.rules.get(table_of(early.experiment, self.rules) or "")
+    def _rule(self, experiment: str) -> Rule | None:
+        return self.rules.get(table_of(experiment, self.rules) or "")
+
+    def _give_up(self, early: EarlyImpression) -> None:
+        if change := early.is_copy - _has_copy(early):
+            self.given_up[early.experiment] = self.given_up.pop(early.experiment, 0) + change
+            if len(self.given_up) > _MOST_NAMES_GIVEN_UP:
+                del self.given_up[next(iter(self.given_up))]
+
+
+def _is_by_unit(rule: Rule) -> bool:
+    return bool(rule.reward_code & PER_UNIT)
+
+
+def _has_copy(early: EarlyImpression) -> bool:
+    return bool(early.get("unit")) and not early.has_id_of_unit
+
+
+def _size(early: EarlyImpression) -> int:
+    parts = (early.letter.value, early.letter.key, early.letter.headers) if early.letter else ()
+    return _BYTES_BESIDES_RECORD + sum(map(len, filter(None, parts)))
+
+
+def _refuse(early: EarlyImpression, status: int, changes: Changes) -> None:
+    changes.counts[IMPRESSIONS, INVALID] += not early.is_copy
+    if early.letter:
+        changes.dead_letters.append(DueLetter("impressions", REASONS[status], early.letter))
+
+
+def _settled(known: list[tuple[EarlyImpression, Rule]]) -> Settled:
+    rows, names = np.array([tuple(each.row) for each, _ in known], IMPRESSION_ROW), {}
+    for row, (each, rule) in zip(rows, known, strict=True):
+        row["window"], row["reward_code"], row["watch"] = rule.window, rule.reward_code, rule.watch
+        row["unit_experiment"] = hash_text(each.experiment) * _is_by_unit(rule)
+        names[each.get("arm")] = (each.experiment, each.arm)
+    return Settled(rows, names)

@@ -1,7 +1,8 @@
 """A hash table of impressions, and of dedup entries for their clicks.
 
 Entries are appended to one array and found through an index of 4-byte slots. An expired entry is
-treated as absent, and its space is taken back when the array is full.
+treated as absent, and its space is taken back when the array is full. An expiry never moves back, or
+a restart could bring back the entry as an earlier checkpoint had it.
 """
 
 import numpy as np
@@ -21,6 +22,8 @@ ENTRY = np.dtype(
     }
 )
 CLICKED, DEDUP, UNSAVED = 1 << 31, 1 << 30, 1 << 29
+BLANK = -1
+"""As a dedup entry's time, which no amount is either: its window was withdrawn, so it counts as absent."""
 
 Slots = NDArray[np.uint32]
 LOOK_AHEAD = 24

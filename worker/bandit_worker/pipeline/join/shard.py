@@ -1,19 +1,21 @@
 """One shard of the join: a pure function of its shuffle partition."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 
 from bandit_worker.columns.kernel import Ints, concatenate, stack
-from bandit_worker.core.outcomes import CLICKS, IMPRESSIONS, INVALID, SKIPPED, WAITING
+from bandit_worker.core.outcomes import CLICKS, INVALID, SKIPPED
 from bandit_worker.core.units import NEVER
 from bandit_worker.pipeline.formats.checkpoint import (
     ENTRIES,
     INPUT,
     Checkpoint,
+    JournalRows,
     ShardPosition,
+    UnitState,
     entries_from_version_1,
 )
 from bandit_worker.pipeline.formats.evidence import PAIRED_OUTCOME, Evidence, Samples
@@ -35,15 +37,16 @@ from bandit_worker.pipeline.join.early import EarlyImpressions
 from bandit_worker.pipeline.join.inputs import Inputs
 from bandit_worker.pipeline.join.ledger import Ledger
 from bandit_worker.pipeline.join.memory import SHARD_SPARE_ENTRIES, Memory
-from bandit_worker.pipeline.join.refusals import HeldLetters
+from bandit_worker.pipeline.join.refusals import DueLetter, HeldLetters
 
+_Numbers = TypeVar("_Numbers", int, Ints)
 _BEGINNING = Checkpoint(ShardPosition(0, NEVER, np.empty(0, INPUT)))
 _ENTRIES_IN_BLOCK = 1 << 14  # stay in the cache until they are packed
 
 
 class Joined(NamedTuple):
     evidence: Evidence
-    dead_letters: list[bytes]
+    dead_letters: list[DueLetter]
 
 
 class Shard:
@@ -55,13 +58,12 @@ class Shard:
         """`checkpoints` is a whole one and those after it, which are used up."""
         self.number, last = number, checkpoints[-1] if checkpoints else _BEGINNING
         self.offset, self._watermark = last.start.offset, last.start.watermark
-        self._inputs, self._early = Inputs(last.start), EarlyImpressions(last.early, last.rules)
+        self._inputs, self._early = Inputs(last.start), EarlyImpressions(last)
         self._memory, self._held = Memory(spare_entries), HeldLetters()
         self._memory.watched = last.watched
         self._impressions = ImpressionJoin(last.waiting, self._held)
-        self._units = UnitJoin(checkpoints, self._watermark, self._held)
         self._held.add(last.letters, last.waiting)
-        self._held.add((), self._units.clicks.rows())
+        self._units = UnitJoin([each.units for each in checkpoints or [last]], self._watermark, self._held)
         self.ledger: Ledger | None = None
         self.stored_rows = sum(map(_rows_besides_entries, checkpoints))
         """In all checkpoints since the last whole one."""
@@ -106,8 +108,8 @@ class Shard:
 
         # After each message, and not each poll, so that a replay moves it at the same places.
         self._watermark = max(self._watermark, self._inputs.watermark(message.lateness, message.outage))
-        for join in (self._impressions, self._units):
-            join.expire(step._replace(watermark=self._watermark))
+        self._units.end_message(step, len(message.impressions) + len(message.clicks), self._watermark)
+        self._impressions.expire(step._replace(watermark=self._watermark))
 
         self.offset += 1
         if self._replayed:
@@ -144,10 +146,10 @@ class Shard:
             waiting=self._impressions.waiting.rows(),
             letters=list(self._held.by_origin.values()),
             early=self._early.held,
+            given_up=dict(self._early.given_up),
             rules=self._early.rules,
             watched=self._memory.watched,
-            repeats=self._units.repeats.changes(is_whole),
-            unit_clicks=self._units.clicks.changes(is_whole),
+            units=self._units.changes(is_whole),
         )
         self.stored_rows = self.stored_rows * (not is_whole) + len(places) + _rows_besides_entries(checkpoint)
         return checkpoint
@@ -158,27 +160,39 @@ class Shard:
         Without `keeps_inputs` the new shards read other partitions, and only the ids and the watermark
         stop an event counting twice.
         """
-        memory, units = self._memory, self._units
-        buffered = [each.rows() for each in (self._impressions.waiting, units.clicks, units.repeats)]
+        memory, units = self._memory, self._units.changes(is_whole=True)
+        buffered = (self._impressions.waiting.rows(), units.clicks.rows, units.repeats.rows, units.postponed)
         live = np.flatnonzero(memory.live(self._live_from))
         start = ShardPosition(0, self._watermark, self._inputs.table[:0])
         if keeps_inputs:
             start.inputs, start.last_clicks = self._inputs.table, self._inputs.last_clicks
         for shard in range(shards):
             places = live[memory.entries["id_high"][live] % shards == shard]
-            waiting, unit_clicks, repeats = (each[each["id_high"] % shards == shard] for each in buffered)
-            letters = []
-            for clicks in (waiting, unit_clicks):
-                # Offsets below zero, which no record to come can have.
-                letters += [
-                    replace(each, offset=~each.offset) for each in letters_of(clicks, self._held.by_origin)
-                ]
-                clicks["offset"] = ~clicks["offset"]
+            waiting, clicks, repeats, postponed = (
+                each[each["id_high"] % shards == shard] for each in buffered
+            )
+            held = {
+                each.origin: each
+                for rows in (waiting, clicks)
+                for each in letters_of(rows, self._held.by_origin)
+            }
+            for rows in (waiting, clicks, postponed):
+                rows["input_id"], rows["offset"] = _handed_over(
+                    rows["input_id"], rows["offset"], keeps_inputs
+                )
+            letters = [replace(each) for each in held.values()]
+            for each in letters:
+                each.input_id, each.offset = _handed_over(*each.origin, keeps_inputs)
+                if each.has_unit:
+                    each.drop_bytes()
+            journals = (
+                JournalRows(repeats, units.repeats.next_serial),
+                JournalRows(clicks, units.clicks.next_serial),
+            )
             yield Checkpoint(
                 *(start, self._export(places), len(places), waiting, letters),
                 watched=memory.watched,
-                repeats=repeats,
-                unit_clicks=unit_clicks,
+                units=UnitState(*journals, postponed=postponed),
             )
 
     @property
@@ -191,13 +205,9 @@ class Shard:
 
     def _with_early(self, message: Shuffle, changes: Changes) -> Shuffle:
         """Adds the early impressions whose experiment is now known."""
-        waiting = self._early.waiting
-        settled = self._early.settle(message.early, message.rules, self._inputs.confirmed)
-        changes.counts[IMPRESSIONS, WAITING] += self._early.waiting - waiting
+        settled = self._early.settle(message.early, message.rules, self._inputs.confirmed, changes)
         if settled is None:
             return message
-        changes.counts[IMPRESSIONS, INVALID] += len(settled.dead_letters)
-        changes.dead_letters += filter(None, settled.dead_letters)
         return replace(
             message,
             impressions=concatenate([settled.rows, message.impressions], IMPRESSION_ROW),
@@ -232,5 +242,10 @@ class Shard:
         self._held.add(stored.future_letters, stored.future_clicks)
 
 
+def _handed_over(input_id: _Numbers, offset: _Numbers, keeps_inputs: bool) -> tuple[_Numbers, _Numbers]:
+    """An origin below zero, which no record to come can have. Only one with its input can be read again."""
+    return input_id if keeps_inputs else ~input_id, ~offset
+
+
 def _rows_besides_entries(stored: Checkpoint) -> int:
-    return len(stored.waiting) + len(stored.early) + len(stored.repeats) + len(stored.unit_clicks)
+    return len(stored.waiting) + len(stored.early) + len(stored.units)

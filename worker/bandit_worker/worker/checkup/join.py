@@ -86,7 +86,7 @@ class JoinedSample:
     def dead_letter(self, place: int) -> DeadLetter:
         """Of a click that some experiment finds invalid."""
         click = self.clicks[place]
-        return refusal(self._held[click["input_id"], click["offset"]], click["reward"])
+        return refusal(self._held[click["input_id"], click["offset"]], click["reward"]).letter()
 
 
 def _by_unit(clicks: Table, windows: Table, settings: ExperimentConfig) -> Matches:
