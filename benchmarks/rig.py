@@ -150,7 +150,7 @@ class Group:
                 raise RuntimeError(f"The worker stopped, or never got there. Its log:\n{log}")
             time.sleep(every_s)
 
-    def wait_for_counts(self, impressions: int, clicks: int, invalid: int) -> None:
+    def wait_for_counts(self, impressions: int, clicks: int, invalid: int, repeats: int = 0) -> None:
         """Until policies that include exactly these events have been published."""
 
         def is_exact():
@@ -160,7 +160,7 @@ class Group:
             events = Tally.model_validate_json(self._tallies.highest[TALLY_KEY].value).events
             if (
                 events.impressions.read - events.impressions.skipped + events.clicks.read
-                < impressions + clicks + invalid
+                < impressions + clicks + invalid + repeats
             ):
                 return False
             counts = (events.impressions.accepted, events.clicks.accepted, events.impressions.invalid)

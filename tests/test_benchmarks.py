@@ -6,6 +6,7 @@ from benchmarks.paths import SHAPES
 from benchmarks.rig import Rig
 from benchmarks.schemas import registry
 from benchmarks.throughput import DESERIALIZING_LOOP, HAND_LOOP, time_peer, time_worker
+from benchmarks.units import UnitWorkload, time_units
 from benchmarks.workload import Workload
 
 EVERYTHING = {"experiments": 3, "iso_times": True, "padded": True, "bad_share": 0.01, "batches": "tiny-lz4"}
@@ -40,6 +41,11 @@ def test_the_worker_and_the_hand_loop_count_each_shape_of_path_exactly(rig, name
     with rig.loaded(workload) as topics:
         assert time_peer(rig, topics, workload, HAND_LOOP, name).events_per_second > 0
         assert time_worker(rig, topics, workload).events_per_second > 0
+
+
+def test_the_worker_counts_a_workload_of_units_exactly(rig):
+    with rig.loaded(workload := UnitWorkload(30_000, has_burst_times=True)) as topics:
+        assert time_units(rig, topics, workload).events_per_second > 0
 
 
 def test_counts_that_are_not_exact_fail_the_benchmark(rig):

@@ -12,5 +12,5 @@ every_kind_of_mapping = {
         "click": {"time_format": "%Y%m%d"},
     },
 }
-experiments = {name: {"policy": name} for name in BUILT_IN_POLICIES}
+experiments = {name: {"policy": name} for name in BUILT_IN_POLICIES} | {"by-unit": {"attribution": "unit"}}
 warm_up(Config.from_table({"experiments": experiments} | every_kind_of_mapping))

@@ -10,6 +10,14 @@ from hypothesis import strategies as st
 from bandit_worker import Config
 from bandit_worker.core.errors import InvalidRecordError
 from bandit_worker.core.units import EPOCH, micros
+from bandit_worker.pipeline.formats.shuffle import (
+    BY_BOTH,
+    BY_IMPRESSION,
+    BY_NEITHER,
+    BY_UNIT,
+    KEPT,
+    UNIT_BITS,
+)
 from bandit_worker.pipeline.ingest.codecs.json import parse_object
 from bandit_worker.pipeline.ingest.decoder import Decoder
 from bandit_worker.pipeline.ingest.records import Records
@@ -236,6 +244,57 @@ def test_the_fast_path_agrees_with_pydantic(batch, ascii_only):
             ]
             expected = [row_by_pydantic(value, stream, config) for value in values]
             assert found == [row for row in expected if row]
+            assert [letter.offset for letter in letters] == [at for at, row in enumerate(expected) if not row]
+
+
+unit_events = st.fixed_dictionaries(
+    {"arm": st.just("a"), "timestamp": st.just(1_700_000_000), "experiment": st.sampled_from("xy")},
+    optional={
+        **dict.fromkeys(("impression_id", "unit_id", "shop"), mostly(names)),
+        "kept": mostly(st.booleans() | st.sampled_from(["true", 0])),
+        "metric": mostly(st.sampled_from(["click", "refund", "scroll"])),
+    },
+)
+WITH_UNITS = [
+    Config.from_table(
+        {
+            "experiments": {"x": {}, "y": {"attribution": "unit", "watch": {"refund": {}}}},
+            "fields": {each: {"unit_id": path} for each in ("impression", "click")},
+        }
+    )
+    for path in ("unit_id", ["shop", "unit_id"])
+]
+DECODERS |= {id(config): Decoder(config) for config in WITH_UNITS}
+
+
+def unit_row_by_pydantic(value, stream, config):
+    """Its id, its unit, and its flags or its route."""
+    records = Records.without_kafka("", [value], np.arange(1))
+    try:
+        model = ParsedRecord(records, 0, lambda *_: parse_object(value)).event(config.mappings[stream], {}, 0)
+    except InvalidRecordError:
+        return None
+    unit = mmh3.hash64(model.unit_id.encode())[0] if model.unit_id else 0
+    own = mmh3.hash64(model.impression_id.encode())[0] if model.impression_id else None
+    if stream == "impressions":
+        id_low = own if model.experiment == "x" else unit & UNIT_BITS
+        return (id_low, unit, KEPT * bool(model.kept)) if id_low else None
+    routes = {"click": BY_BOTH if own else BY_UNIT, "refund": BY_UNIT}
+    route = routes.get(model.metric or "click", BY_NEITHER) if unit else BY_IMPRESSION
+    return (own if own and route != BY_UNIT else unit & UNIT_BITS, unit, route)
+
+
+@settings(max_examples=150)
+@given(st.lists(unit_events, min_size=1, max_size=4))
+def test_the_fast_path_agrees_with_pydantic_on_units(batch):
+    values = [json.dumps(each).encode() for each in batch]
+    for config in WITH_UNITS:
+        for stream, last in (("impressions", "flags"), ("clicks", "route")):
+            rows, letters = decode(values, stream, config)
+            expected = [unit_row_by_pydantic(value, stream, config) for value in values]
+            assert getattr(rows, stream)[["id_low", "unit", last]].tolist() == [
+                row for row in expected if row
+            ]
             assert [letter.offset for letter in letters] == [at for at, row in enumerate(expected) if not row]
 
 

@@ -21,7 +21,8 @@ SCHEMA = """syntax = "proto3";
 message Event {
   int64 impression_id = 1; int32 arm = 2; string experiment = 3; int64 timestamp = 4; int32 position = 5;
   double propensity = 6; int64 policy_version = 7; repeated string eligible = 8; bool holdout = 9;
-  double reward = 10; int64 click_id = 11; repeated Event items = 12;
+  double reward = 10; int64 click_id = 11; repeated Event items = 12; string unit_id = 13; bool kept = 14;
+  int64 user = 15;
 }"""
 
 
@@ -115,3 +116,25 @@ def test_an_unset_metric_is_a_click(decode):
         == decode("clicks", [{"experiment": "click"}], {"metric": "experiment"}).clicks.tolist()
     )
     assert len(clicks) == 1
+
+
+@pytest.mark.usefixtures("fast_only")
+@pytest.mark.parametrize(
+    ("path", "event", "as_json"),
+    [
+        ("unit_id", {"unit_id": "7", "kept": True}, {"unit_id": 7, "kept": True}),
+        ("unit_id", {}, {}),
+        ("user", {"user": 7}, {"user": "7"}),
+        ("user", {}, {}),
+        (["unit_id", "user"], {"unit_id": "shop"}, {"unit_id": "shop", "user": 0}),
+        (["unit_id", "user"], {"user": 7}, {"user": 7}),
+    ],
+)
+def test_a_unit_is_the_same_as_in_json_and_absent_if_unset(decode, path, event, as_json):
+    for stream in ("impressions", "clicks"):
+        ours, expected = (
+            getattr(decode(stream, [each], {"unit_id": path}), stream)
+            for each in (event, json.dumps({"impression_id": 0, "arm": 0, "reward": 0} | as_json))
+        )
+        assert ours.tolist() == expected.tolist()
+        assert (ours["unit"] != 0).tolist() == [bool(event) and (isinstance(path, str) or path[0] in event)]

@@ -47,8 +47,8 @@ def test_the_first_exposure_fixes_the_arm_for_its_window():
     engine.process([exposed("7", DAY, "a"), exposed(7, 2 * DAY, "b")], [bought(7, 3 * DAY, 30)])
     engine.process(clicks=[bought(7, 7 * DAY, 5), bought(7, 7 * DAY + 1, 1000)])
     assert outcomes(engine.events.impressions) == {"accepted": 1, "duplicate": 2}
-    assert (by_arm(engine, "impressions"), by_arm(engine, "reward")) == ({"a": 1}, {"a": 35})
-    assert (by_arm(engine, "crossovers"), engine.policy("x").crossovers) == ({"a": 1}, 1)
+    assert (by_arm(engine, "impressions"), by_arm(engine, "reward")) == ({"a": 1, "b": 0}, {"a": 35, "b": 0})
+    assert (by_arm(engine, "crossovers"), engine.policy("x").crossovers) == ({"a": 1, "b": 0}, 1)
 
 
 def test_an_earlier_exposure_that_is_read_later_takes_the_window_over():

@@ -21,7 +21,7 @@ from bandit_worker.worker.loop import Worker
 from bandit_worker.worker.monitoring.follower import TopicFollower
 from bandit_worker.worker.monitoring.server import serve_monitoring
 from bandit_worker.worker.startup import prepare_cluster, require_calls
-from bandit_worker.worker.warm_up import keep_freed_memory, warm_up, warm_up_decoder
+from bandit_worker.worker.warm_up import keep_freed_memory, warm_up, warm_up_decoder, warm_up_units
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +79,7 @@ class Service:
             changes = accepted_changes(self._config, config)
             load_policies(config)
             warm_up_decoder(config)
+            warm_up_units(config)
             if added := config.experiments.keys() - self._config.experiments.keys():
                 Published(store, config.kafka.policies_topic).check_group_conflicts(config.kafka.group, added)
         except LogError:

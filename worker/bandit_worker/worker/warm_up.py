@@ -18,7 +18,7 @@ from bandit_worker.log.kafka.unbatch import unbatch
 from bandit_worker.log.ports import Partition
 from bandit_worker.pipeline.engine import Engine
 from bandit_worker.pipeline.formats.inputs import input_id_of, topic_ids
-from bandit_worker.pipeline.formats.shuffle import INVALID_ROW
+from bandit_worker.pipeline.formats.shuffle import INVALID_ROW, id_of_unit
 from bandit_worker.pipeline.ingest.decoder import Decoder
 from bandit_worker.pipeline.ingest.headers import encode_headers
 from bandit_worker.pipeline.ingest.records import Records
@@ -70,10 +70,24 @@ def warm_up(config: Config) -> None:
     engine.status()
     Slices.of([b"{}"]).tolist()
     warm_up_decoder(config)
+    warm_up_units(config)
     memory = Memory(spare_entries=0)
     memory.restore(memory.export(np.arange(0)), 1)
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     gc.freeze()  # what was loaded stays for good, so the collector need never look at it again
+
+
+def warm_up_units(config: Config) -> None:
+    """If it has an experiment by unit: a window that earns a click with both ids, and is withdrawn."""
+    if any(each.is_by_unit for each in config.experiments.values()):
+        engine = Engine(Config.from_table({"experiments": {"x": {"attribution": "unit"}, "y": {}}}))
+        for time in (10**9 + 1, 10**9):
+            events = [
+                {"impression_id": 1, "unit_id": n, "experiment": "x", "arm": 1, "timestamp": time}
+                for n in (1, 2)
+            ]
+            engine.process(events, events)
+        id_of_unit(1)
 
 
 def warm_up_decoder(config: Config) -> None:

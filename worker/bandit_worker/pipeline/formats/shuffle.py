@@ -217,7 +217,7 @@ def clicks_from_version_1(clicks: Table, held: list[HeldLetter]) -> tuple[Table,
     records = []
     input_ids = inputs_from_version_1(np.array([each.input_id for each in held], np.int64))
     for input_id, each in zip(input_ids.tolist(), held, strict=True):
-        letter = DeadLetter.model_validate_json(each.value)
+        letter = DeadLetter.model_validate_json(each.value or b"")
         value, key = letter.value.to_bytes(), letter.key.to_bytes() if letter.key else None
         records.append(HeldLetter(input_id, each.offset, value, key, letter.topic, letter.partition))
     return _rows_from_version_1(

@@ -281,4 +281,4 @@ def _count_crossovers(step: Step, rows: Table, arms: Ints, sign: int) -> None:
 
 def _introduce_arms(step: Step, rows: Table) -> None:
     """These may open a window later, when no message names their arms. An empty cell has the name kept."""
-    _cells(step, rows, is_traffic=False)
+    _cells(step, rows, is_traffic=True)["policy_version"] = RESTRICTED

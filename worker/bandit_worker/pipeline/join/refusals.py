@@ -55,7 +55,7 @@ class HeldLetters:
         rewards = list(zip(held_origins(clicks), clicks["reward"].tolist(), strict=True))
         firsts = dict(reversed(rewards))
         return [
-            refusal(self.by_origin.pop(origin, None) or HeldLetter(*origin, None), firsts[origin])
+            refusal(self.by_origin.pop(origin, HeldLetter(origin[0], origin[1], None)), firsts[origin])
             for origin in reversed(firsts)
             if origin in self.by_origin or origin not in self._unsettled
         ]
