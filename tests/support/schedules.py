@@ -66,8 +66,8 @@ class World:
     def produce(self, sends):
         for send in sends:
             topic = self._topics[send.stream]
-            number = self.homes.setdefault(send.key, send.key % self.cluster.sizes[topic])
-            self.cluster.append(Partition(topic, number % self.cluster.sizes[topic]), encode(send.event))
+            number = self.homes.setdefault((topic, send.key), send.key % self.cluster.sizes[topic])
+            self.cluster.append(Partition(topic, number), encode(send.event))
 
     def start(self, config=None, revision=0):
         process = Process(MemoryClient(self.cluster, self.config.kafka.group), Health(self.clock))
