@@ -53,7 +53,7 @@ class Admitted(NamedTuple):
 
     outcomes: Ints
     places: Ints
-    """Of the window that it opened."""
+    """Of its window."""
     crossed: Ints
     """Its window's arm if that is another, and else 0."""
     has_row: Bools
@@ -221,7 +221,7 @@ def _free_number(held: Windows, mask: int, row: Row, marks: Ints, mark: int) -> 
 @inlined
 def _note_repeat(held: Windows, row: Row, at: int, admitted: Admitted, index: int) -> None:
     entry, placement = held.entries[at], _placement(held, at)
-    admitted.outcomes[index] = DUPLICATE
+    admitted.outcomes[index], admitted.places[index] = DUPLICATE, at
     admitted.crossed[index] = 0 if placement["arm"] == row["arm"] else placement["arm"]
     if entry["time"] < held.watermark or admitted.has_row[index]:
         return
