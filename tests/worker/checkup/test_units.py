@@ -50,7 +50,7 @@ def test_experiments_of_both_kinds_are_told_apart():
     text = report(traffic.events("impressions"), traffic.events("clicks"), {"experiments": UNIT_EXPERIMENTS})
     assert ("problem" in text, text.count("find their unit"), "clicks join an impression" in text) == (
         False,
-        3,
+        4,
         True,
     )
     assert (
