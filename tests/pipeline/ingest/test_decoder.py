@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 from datetime import timedelta, timezone
 
 import mmh3
@@ -134,6 +136,20 @@ def test_a_bad_record_gets_a_reason_and_spoils_nothing_around_it(value, reason):
     original = value if isinstance(value, bytes) else json.dumps(value).encode()
     assert (letter.value.to_bytes(), letter.value.size) == (original[:700_000], len(original))
     assert len(letter.model_dump_json()) < 1_000_000
+
+
+def test_bad_records_leave_their_chunk_to_be_freed_at_once():
+    values = [b"{oops}", b"\xff", b"", b"{}", json.dumps(event(propensity="high")).encode()]
+    records = Records.without_kafka("test", values, np.arange(len(values)))
+    decode(values)  # compiling leaves garbage of its own
+    chunk = weakref.ref(records)
+    gc.disable()
+    try:
+        _, letters = DECODERS[id(PLAIN)].decode("impressions", 0, records, NOW)
+        del records
+        assert (len(letters), chunk()) == (len(values), None)
+    finally:
+        gc.enable()
 
 
 def test_only_the_bad_record_of_a_batch_reaches_pydantic(monkeypatch):

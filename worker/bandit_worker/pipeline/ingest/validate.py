@@ -29,13 +29,13 @@ _as_integer = TypeAdapter(int).validate_python
 class _Unreadable(dict[str, Any]):
     """The virtual fields of a record whose value cannot be read. Asking for any other is the error."""
 
-    def __init__(self, virtual: dict[str, Any], error: InvalidRecordError) -> None:
+    def __init__(self, virtual: dict[str, Any], reason: str) -> None:
         super().__init__(virtual)
-        self.error = error
+        self.reason = reason  # an exception would form a cycle, which keeps the whole fetch in memory
 
     def get(self, key: str, default: Any = None) -> Any:
         if key not in VIRTUAL_FIELDS:
-            raise self.error
+            raise InvalidRecordError(self.reason)
         return super().get(key)
 
 
@@ -62,7 +62,7 @@ class ParsedRecord:
         try:
             parsed = self._parse(records, index)
         except InvalidRecordError as error:
-            return _Unreadable(virtual, error)
+            return _Unreadable(virtual, str(error))
         return ZerosOmitted(parsed | virtual) if isinstance(parsed, ZerosOmitted) else parsed | virtual
 
     def items(self, mapping: EventMapping) -> list[Any]:
@@ -110,7 +110,7 @@ class ParsedRecord:
 
     def whole(self) -> dict[str, Any]:
         if isinstance(self.root, _Unreadable):
-            raise self.root.error
+            raise InvalidRecordError(self.root.reason)
         return self.root
 
     def _find_items(self, mapping: EventMapping) -> list[Any]:
