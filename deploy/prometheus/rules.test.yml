@@ -193,6 +193,18 @@ tests:
         eval_time: 16m
         exp_samples: [{labels: '{alertname="BanditTrafficMismatch", job="b", experiment="x"}', value: 1}]
 
+  - name: an arm's rate jumps for five minutes
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_rate_jump{job="b", instance="1", experiment="x", arm="a"}', values: _x10 1x5 stale}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: [{labels: '{alertname="BanditRateJump", job="b", experiment="x", arm="a"}', value: 1}]
+      - {expr: *firing, eval_time: 50m, exp_samples: []}
+
   - name: one feature goes missing, and another is absent now and then
     interval: 1m
     input_series:

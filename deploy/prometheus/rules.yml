@@ -140,6 +140,14 @@ groups:
           summary: The traffic of {{ $labels.experiment }} does not follow the policies that were served.
           runbook: docs/runbook.md#bandittrafficmismatch
 
+      # Held for a while, since honest traffic soon follows a bot to its arm and hides the jump.
+      - alert: BanditRateJump
+        expr: max by (namespace, job, experiment, arm) (max_over_time(bandit_rate_jump[30m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: In {{ $labels.experiment }}, the rate of {{ $labels.arm }} has jumped implausibly.
+          runbook: docs/runbook.md#banditratejump
+
       - alert: BanditFeatureUnusable
         expr: max by (namespace, job, experiment, feature) (avg_over_time(bandit_unusable_feature_ratio[2m])) > 0.5
         for: 15m

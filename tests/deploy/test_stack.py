@@ -18,8 +18,8 @@ from tests.support.prometheus import CHOICES, DASHBOARD, PANELS, Prometheus, fil
 from tests.support.traffic import Send
 
 SPANS = {"step_s": 1, "scrape_s": 2, "range_s": 300}
-# The workers declare these, but the stack has no trouble and no features.
-ABSENT = {"bandit_trouble", "bandit_unusable_feature_ratio"}
+# The workers declare these, but the stack has no trouble, jumps or features.
+ABSENT = {"bandit_trouble", "bandit_rate_jump", "bandit_unusable_feature_ratio"}
 # For each panel, what its largest value must lie between. The pages' true rates are 0.7, 0.8 and 0.9.
 SENSIBLE = {
     "Regret": (0.1, 1000),

@@ -215,3 +215,17 @@ def test_while_kafka_is_down_the_page_keeps_what_it_knew_and_says_so(world):
     del client.ends
     world.seconds += 1
     assert follower.overview("") == before
+
+
+def test_a_jump_and_discounted_impressions_have_series():
+    usual, later = (
+        batch({"a": (50, 1000), "b": (20, 1000)}),
+        batch({"a": (50, 1000), "b": (400, 1000)}, at=600),
+    )
+    bot = batch({"a": (100, 100)}, at=0, span=1, unit_id="bot")
+    world = world_of(
+        {"x": {"policy": "thompson"}}, *(sum(each, []) for each in zip(bot, usual, later, strict=True))
+    )
+    series = {key: value for process in world.processes for key, value in scrape(process).items()}
+    assert series["rate_jump", "x", "b"] == 1
+    assert series["discounted_impressions", "x"] == series["discounted_reward", "x"] == 100

@@ -133,6 +133,23 @@ class Gain(Model):
     relative_interval: tuple[float, float] | None = None
 
 
+class Jump(Model):
+    """A sudden rise in an arm's reward for each impression, far beyond any that the other arms share."""
+
+    arm: str
+    since: datetime
+    """In event time."""
+    before: float
+    after: float
+
+    def warning(self, experiment: str) -> str:
+        return (
+            f"In {experiment!r}, the mean of {self.arm!r} jumped from {self.before:.3g} to {self.after:.3g} "
+            f"at {self.since:%Y-%m-%d %H:%M} UTC, unlike the other arms'. Look for a bot, or for a fault in "
+            "the logging. Bots are discounted if events have a unit_id."
+        )
+
+
 class FeatureUse(Model):
     """The impressions in which a contextual model could not use a feature, since that model started."""
 
@@ -175,6 +192,8 @@ class Policy(Versioned):
     """A 90% interval around `estimated_regret`."""
     gain: Gain | None = None
     verdict: Verdict | None = None
+    jump: Jump | None = None
+    """The surest of the last hour, in what was learned from."""
     holdout: float = 0.0
     """The uniform share that the weights include. docs/policies.md says how to mark its impressions."""
     lift: Lift | None = None
@@ -224,6 +243,8 @@ class Policy(Versioned):
                 f"A guardrail has stopped {stopped[0].arm!r}{others} in {self.experiment!r}. To accept that, "
                 "list the arm in `disabled`. To serve it again, loosen the guardrail."
             )
+        if self.jump:
+            found.append(self.jump.warning(self.experiment))
         ratio = self.crossover_ratio or 0
         if ratio > _ALARMING_CROSSOVER_RATIO and self.crossovers >= _ALARMING_CROSSOVERS:
             found.append(

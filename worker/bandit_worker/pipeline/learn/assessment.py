@@ -27,7 +27,7 @@ from bandit_worker.pipeline.learn.context_model import ContextLearner
 from bandit_worker.pipeline.learn.delay import DelayDistribution
 from bandit_worker.pipeline.learn.experiment import Experiment
 from bandit_worker.pipeline.learn.history import by_position, is_never_negative
-from bandit_worker.pipeline.learn.reporting import recent_parts, report_of
+from bandit_worker.pipeline.learn.reporting import jump_of, recent_parts, report_of
 from bandit_worker.pipeline.learn.reservoir import Reservoir
 from bandit_worker.pipeline.learn.samples import feature_uses
 
@@ -88,6 +88,7 @@ class Assessment:
             regret_interval=self._regret_interval(regret),
             gain=self._gain(),
             verdict=None if self._context else verdict_of(self._candidates, is_warming_up),
+            jump=jump_of(state.names, self._shown @ self._examination, self._delays, bool(self._context)),
             holdout=self._settings.holdout,
             lift=self._lift() if self._history.holdout.any() else None,
             uniform_share=allocation.uniform_share,

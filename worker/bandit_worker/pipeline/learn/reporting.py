@@ -1,16 +1,21 @@
-"""From an experiment's history to the report that goes with its policy."""
+"""From an experiment's history to the report that goes with its policy, and to any jump in it."""
+
+from datetime import UTC, datetime
 
 import numpy as np
 
+from bandit_worker.bandits.diagnostics.jumps import PLAUSIBLE_RISE, steepest_rise
+from bandit_worker.messages.policy import Jump
 from bandit_worker.bandits.diagnostics.regret import Regrets
 from bandit_worker.columns.kernel import Floats, Ints
 from bandit_worker.core.units import MINUTE, NEVER, SECOND
 from bandit_worker.messages.report import DelayHistogram, Report, Timeline
 from bandit_worker.pipeline.formats.evidence import DELAY_EDGES
-from bandit_worker.pipeline.formats.snapshot import IMPRESSION_SUMS, ExperimentState
+from bandit_worker.pipeline.formats.snapshot import IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS, ExperimentState
 from bandit_worker.pipeline.learn.delay import DelayDistribution
 
 _ARMS_IN_TIMELINE = 8
+_JUMP_SPAN = 60 * MINUTE
 _RECENT_SPAN, _RECENT_IMPRESSIONS = MINUTE, 1000
 _DELAY_MIDDLES, _DELAY_EDGES_S = DELAY_EDGES / 2**0.25, (DELAY_EDGES / SECOND).round(3).tolist()
 
@@ -21,6 +26,22 @@ def recent_parts(shown: Floats, last: Ints, now: int) -> Floats:
     wanted = max(shown[last > newest - _RECENT_SPAN].sum(), _RECENT_IMPRESSIONS)
     newer = shown.sum() - shown.cumsum()
     return np.asarray(((wanted - newer) / np.maximum(shown, 1)).clip(0, 1))
+
+
+def jump_of(names: list[str], examined: Floats, delays: DelayDistribution, is_contextual: bool) -> Jump | None:
+    """`examined` is [epoch, arm] impressions, as if at the first position."""
+    sums, exposure = delays.history.sums, delays.shown * delays.shares
+    # By the traffic, since a few epochs may be misdated. Where that is thin, a jump takes longer to show.
+    earliest = len(exposure) - 1 - int(exposure[::-1].cumsum().searchsorted(_RECENT_IMPRESSIONS))
+    if earliest > 0:
+        earliest = int(delays.last.searchsorted(delays.last[earliest] - _JUMP_SPAN))
+    rewards, squares = (sums[:, :, kind] * delays.due[:, None] for kind in (REWARD_SUMS, SQUARE_SUMS))
+    # A contextual policy raises an arm's rate by learning whom to show it to.
+    plausible = PLAUSIBLE_RISE * (2 if is_contextual else 1)
+    if not (rise := steepest_rise(examined, delays.shares, rewards, squares, earliest, plausible)):
+        return None
+    since = datetime.fromtimestamp(delays.first[rise.epoch] // SECOND, UTC)
+    return Jump(arm=names[rise.arm], since=since, before=rise.before, after=rise.after)
 
 
 def report_of(

@@ -17,6 +17,7 @@ import math
 
 import numpy as np
 
+from bandit_worker.bandits.diagnostics.jumps import surprise
 from bandit_worker.columns.hashing import scramble
 from bandit_worker.columns.kernel import Bools, Floats, Ints, Row, Table, inlined, kernel
 from bandit_worker.columns.memory import prefetch
@@ -273,14 +274,6 @@ def _tally(
 
 
 @inlined
-def _surprise(score: float, trials: float, rate: float) -> float:
-    """Minus the logarithm of Chernoff's bound on a score that far from the rate."""
-    score = min(max(score, 1e-9), trials - 1e-9)
-    rest = trials - score
-    return score * math.log(score / (trials * rate)) + rest * math.log(rest / (trials * (1 - rate)))
-
-
-@inlined
 def _times_odds(rate: float, factor: float) -> float:
     return factor * rate / (1 + (factor - 1) * rate)
 
@@ -319,9 +312,9 @@ def _is_outlying(pools: Table, sums: Floats, tally: Row, trials: float, clocks: 
         high = _times_odds(min(rate + error + 1 / others, 1 - 1 / others), margin)
         low = _times_odds(min(max(rate - error, 0.0), 1 - 1 / others), 1 / margin)
         matters = _DEVIATIONS_THAT_MATTER * math.sqrt(rate * rest)
-        if score > max(high * trials, rate * trials + matters) and _surprise(score, trials, high) > _SURE:
+        if score > max(high * trials, rate * trials + matters) and surprise(score, trials, high) > _SURE:
             return True
-        if 0 <= score < min(low * due, rate * due - matters) and _surprise(score, due, low) > _SURE:
+        if 0 <= score < min(low * due, rate * due - matters) and surprise(score, due, low) > _SURE:
             return True
     return False
 
