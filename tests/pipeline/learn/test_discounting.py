@@ -171,6 +171,16 @@ def test_a_unit_experiment_shows_the_units_that_came_back():
     assert discounted(after([(impressions, clicks)], attribution="unit"))["a"] == (3, 1)
 
 
+@pytest.mark.parametrize("number", [1, 3, 10])
+@pytest.mark.parametrize("reward", ["bernoulli", "poisson", "gaussian"])
+def test_a_handful_cannot_steer_a_unit_experiment(reward, number):
+    honest, handful = people(units=range(3000)), bots(size=100 * number, number=number, reward=30)
+    clean, engine = (after(each, attribution="unit", reward=reward) for each in ([honest], [honest, handful]))
+    assert by_arm(engine, "impressions")["b"] == by_arm(clean, "impressions")["b"] + number
+    assert by_arm(engine, "mean")["b"] < 1.4 * by_arm(clean, "mean")["b"]
+    assert by_arm(engine, "p_best")["a"] > 0.99
+
+
 def test_events_without_units_take_no_room():
     driver = after([batch({"a": (5, 50)})])._driver
     assert driver.learner.snapshot().discounts is None

@@ -223,9 +223,7 @@ def test_a_jump_and_discounted_impressions_have_series():
         batch({"a": (50, 1000), "b": (400, 1000)}, at=600),
     )
     bot = batch({"a": (100, 100)}, at=0, span=1, unit_id="bot")
-    world = world_of(
-        {"x": {"policy": "thompson"}}, *(sum(each, []) for each in zip(bot, usual, later, strict=True))
-    )
+    world = world_of({"x": {"policy": "thompson"}}, *(bot[at] + usual[at] + later[at] for at in (0, 1)))
     series = {key: value for process in world.processes for key, value in scrape(process).items()}
     assert series["rate_jump", "x", "b"] == 1
     assert series["discounted_impressions", "x"] == series["discounted_reward", "x"] == 100

@@ -22,7 +22,7 @@ MAX_WINDOWS_PER_UNIT = 10_000  # held at once, in all experiments
 MAX_UNIT_TALLIES = 1 << 16  # of a unit on an arm, in all experiments
 MAX_POOLS = 200_000  # of an arm's traffic for a metric, which units are compared with
 MAX_DISCOUNTED_UNITS = 100_000
-MAX_TRACE_BYTES = 16 << 20  # of recent events, which can be withdrawn if their unit is discounted
+MAX_TRACE_BYTES = 8 << 20  # of recent events, which can be withdrawn if their unit is discounted
 MAX_REAPPLIED_EVENTS = 2_000_000  # in one shard, before they must be earned by reading others
 MAX_MISDATED_RUN = 127  # rows in a row, in one partition
 

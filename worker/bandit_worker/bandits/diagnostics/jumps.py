@@ -60,7 +60,7 @@ def _search(
 ) -> bool:
     exposure, reward, square = work[0], work[1], work[2]
     late_shown, late_exposure, late_reward, expected = work[3], work[4], work[5], work[6]
-    (epochs, arms), surest = shown.shape, _SURE
+    epochs, arms, surest = shown.shape[0], shown.shape[1], _SURE
     for epoch in range(epochs):
         for arm in range(arms):
             exposure[arm] += shares[epoch] * shown[epoch, arm]
@@ -90,10 +90,8 @@ def _search(
             # All its recent impressions count in full, or an arm whose clicks come sooner would seem to rise.
             odds = plausible * max(shared, 1.0) * late_shown[arm] / early
             size, rate = square[arm] / reward[arm], 1 - 1 / (1 + odds)
-            if (
-                late > rate * reward[arm]
-                and (sure := surprise(late / size, reward[arm] / size, rate)) > surest
-            ):
+            sure = surprise(late / size, reward[arm] / size, rate)
+            if late > rate * reward[arm] and sure > surest:
                 surest, found[0], found[1] = sure, arm, epoch
                 found[2], found[3] = max(reward[arm] - late, 0.0) / early, late / late_shown[arm]
     return surest > _SURE

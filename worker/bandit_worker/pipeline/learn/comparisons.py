@@ -98,7 +98,7 @@ def lifts(state: ExperimentState, settings: ExperimentConfig, name: str, clock: 
     """[arm, (lift, low, high)] The error rate is shared out among all arms and metrics (Bonferroni)."""
     if (metric := state.metrics.get(name)) is None or metric.strata is None:
         return None
-    cap = common_cap(metric.strata.sizes, settings.watch.get(name, settings).cap)
+    cap = common_cap(metric.strata.sizes, settings.watch.get(name, settings).cap, settings.is_by_unit)
     error_rate = ERROR_RATE / (len(state.metrics) * max(len(state.names) - 1, 1))
     control, window = state.names.index(settings.control_arm or ""), micros(settings.attribution_window)
     return strata.lifts(metric.strata, control, clock, cap, window, error_rate)

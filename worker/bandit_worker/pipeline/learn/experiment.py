@@ -138,7 +138,8 @@ class Experiment:
         return new
 
     def capped(self) -> Capped:
-        return apply_cap(self.state.history, self.settings.cap if self.settings else "auto")
+        settings, past = self.settings, self.state.history
+        return apply_cap(past, settings.cap, settings.is_by_unit) if settings else apply_cap(past, "auto")
 
     def add(self, cells: Cells, now: int, clocks: comparisons.Clocks, spare_arms: int) -> tuple[int, Samples]:
         """Returns how many events found no room in the totals, and the samples for `learn_contexts`."""

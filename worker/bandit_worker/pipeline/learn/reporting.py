@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 import numpy as np
 
 from bandit_worker.bandits.diagnostics.jumps import PLAUSIBLE_RISE, steepest_rise
-from bandit_worker.messages.policy import Jump
 from bandit_worker.bandits.diagnostics.regret import Regrets
 from bandit_worker.columns.kernel import Floats, Ints
 from bandit_worker.core.units import MINUTE, NEVER, SECOND
+from bandit_worker.messages.policy import Jump
 from bandit_worker.messages.report import DelayHistogram, Report, Timeline
 from bandit_worker.pipeline.formats.evidence import DELAY_EDGES
 from bandit_worker.pipeline.formats.snapshot import IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS, ExperimentState
@@ -28,7 +28,9 @@ def recent_parts(shown: Floats, last: Ints, now: int) -> Floats:
     return np.asarray(((wanted - newer) / np.maximum(shown, 1)).clip(0, 1))
 
 
-def jump_of(names: list[str], examined: Floats, delays: DelayDistribution, is_contextual: bool) -> Jump | None:
+def jump_of(
+    names: list[str], examined: Floats, delays: DelayDistribution, is_contextual: bool
+) -> Jump | None:
     """`examined` is [epoch, arm] impressions, as if at the first position."""
     sums, exposure = delays.history.sums, delays.shown * delays.shares
     # By the traffic, since a few epochs may be misdated. Where that is thin, a jump takes longer to show.

@@ -208,7 +208,9 @@ def _unused_series(policies: Mapping[str, Policy]) -> Iterator[Metric]:
     meaning = "Accepted events not learned from, since they were read under other settings."
     yield _by("experiment", Counter, "discarded_events_total", meaning, discarded)
     jumps = (((name, each.jump.arm), 1) for name, each in policies.items() if each.jump)
-    yield _family(Gauge, "rate_jump", "1 for an arm whose rate has risen implausibly.", ["experiment", "arm"], jumps)
+    yield _family(
+        Gauge, "rate_jump", "1 for an arm whose rate has risen implausibly.", ["experiment", "arm"], jumps
+    )
     labels = ["experiment", "feature"]
     uses = [((name, each.name), each) for name, policy in policies.items() for each in policy.features]
     counts = (
