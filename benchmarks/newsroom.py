@@ -30,7 +30,7 @@ _PAST_MEAN_DELAY = 30 * SECOND
 
 @dataclass(frozen=True)
 class Newsroom(Workload):
-    """An experiment's traffic is in proportion to its rank to the power of -`skew`. All are 2 to 72 hours old."""
+    """They are 2 to 72 hours old. An experiment's traffic goes as its rank to the power of -`skew`."""
 
     per_second: float = 3000
     mean_delay_ms: int = 2000
@@ -92,7 +92,9 @@ class Newsroom(Workload):
         shown["arm"], shown["impressions"] = 1 + experiments[rows] * self.arms + arms, counts[counts > 0]
         shown["first"] = shown["last"] = times
 
-        cells = np.arange(len(rows)).repeat(rng.binomial(shown["impressions"], self._rates[experiments[rows], arms]))
+        cells = np.arange(len(rows)).repeat(
+            rng.binomial(shown["impressions"], self._rates[experiments[rows], arms])
+        )
         delays = rng.exponential(_PAST_MEAN_DELAY, len(cells))
         has_come = delays < np.minimum(now - times[cells], WINDOW_MS * MILLISECOND)
         places = cells[has_come] * len(DELAY_EDGES) + DELAY_EDGES.searchsorted(delays[has_come])

@@ -16,7 +16,7 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def micros(span: timedelta) -> int:
-    return span // timedelta(microseconds=1)
+    return span // timedelta.resolution
 
 
 def from_datetime(moment: datetime) -> int:

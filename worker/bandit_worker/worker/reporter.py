@@ -1,6 +1,7 @@
 """Keeps each experiment's report, and decides which are stored next."""
 
 from collections import defaultdict
+from functools import partial
 from itertools import islice
 
 from pydantic import ValidationError
@@ -19,7 +20,7 @@ _REPORTS_PER_PUBLICATION = 20
 
 class Reporter:
     def __init__(self, policies: Published) -> None:
-        self._tests = defaultdict[str, SampleRatioTest](SampleRatioTest)
+        self._tests = defaultdict[str, SampleRatioTest](partial(SampleRatioTest, NO_VERSION))
         self._unstored: dict[str, Report] = {}
         self._inherited = {key: each.value for key, each in policies.highest.items()}
         """What readers have been serving since before this worker took over."""
@@ -29,13 +30,7 @@ class Reporter:
         return bool(self._unstored)
 
     def observe(self, experiment: str, cells: Cells) -> None:
-        test, shown, arms = self._test(experiment), cells.impressions, cells.impression_arms
-        if not (is_first := shown["position"] <= 1).all():  # the weights say nothing of later positions
-            shown, arms = shown[is_first], arms[is_first]
-        counts, versions = shown["impressions"], shown["policy_version"]
-        test.observe(
-            cells.names, arms, counts, versions, versions != NO_VERSION, shown["first"], shown["last"]
-        )
+        self._test(experiment).observe(cells.names, cells.impression_arms, cells.impressions)
 
     def complete(self, policy: Policy, report: Report) -> Report:
         """Call for each policy that is published. Returns its report, with any sample ratio mismatch."""

@@ -1,6 +1,7 @@
 """From ingest to the join: one round's rows for one shard."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple, Self, get_args
 
 import msgspec
@@ -24,6 +25,7 @@ PER_UNIT = 1 << 62
 METRIC_BITS = (PER_UNIT - 1) & ~KIND_BITS
 
 
+@lru_cache(1024)
 def metric_key(name: str) -> int:
     """That of "click" is 0, so it takes no room in a message."""
     return (hash_text(name) ^ hash_text(CLICK_METRIC)) & METRIC_BITS

@@ -9,7 +9,6 @@ from bandit_worker.columns.kernel import Floats, Ints, Table, table_type
 from bandit_worker.core.units import NEVER
 from bandit_worker.pipeline.formats.envelope import Format, with_columns
 from bandit_worker.pipeline.formats.evidence import (
-    DELAY_EDGES,
     Configure,
     Samples,
     Traces,
@@ -37,6 +36,9 @@ SHARD = table_type("next_offset", "click_clock", "max_event_time", "reached_time
 AMOUNT = table_type(
     "epoch", "arm", "position", "is_holdout", "size", "impressions", floats=("reward", "square")
 )
+# In order, the clicks on an epoch's impressions in one bin of delay. The last three sum those that earned
+# something, whatever its sign.
+ARRIVAL = table_type("epoch", "bin", floats=("clicks", "count", "reward", "square"))
 # In order of key, the clicks whose two rows are not both settled. Each route has its outcome so far.
 PAIR = table_type("key", "by_impression", "by_unit")
 # An arm's impressions in a slot of time at one position. With a `size`, those whose whole reward is in that
@@ -63,7 +65,6 @@ OUTLIER = table_type("key", "seen_at")
 FEATURE_USE = table_type("absent", "unknown", floats=("recent_unusable", "recent"))
 
 IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS = range(3)
-COUNT_SUMS = IMPRESSION_SUMS
 
 # The last position of each class. An impression without a position is in the first.
 _CLASS_ENDS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 16, 32])
@@ -80,16 +81,15 @@ class HistoryState(msgspec.Struct):
     """[epoch, arm, kind of sum], without the rewards that are in `amounts`."""
     holdout: Floats
     """[epoch, kind of sum], for the holdout's part of the traffic."""
-    delays: Floats
-    """[epoch, delay bin] clicks."""
     positions: Floats
     """[epoch, arm, class from the second to the last one seen, impressions or reward]"""
-    arrivals: Floats = msgspec.field(default_factory=lambda: np.zeros((0, len(DELAY_EDGES), 3)))
-    """[epoch, delay bin, kind of sum] of the clicks that earned something, whatever its sign."""
+    arrivals: Table = msgspec.field(default_factory=lambda: np.empty(0, ARRIVAL))
     dropped: Floats = msgspec.field(default_factory=lambda: np.zeros((0, 3)))
     """[epoch, kind of sum], for the arms that are no longer listed."""
     amounts: Table = msgspec.field(default_factory=lambda: np.empty(0, AMOUNT))
     """The rewards that a cap may cut."""
+    delays: Floats | None = None
+    """Only in version 1: [epoch, delay bin] clicks."""
 
 
 class SufficientStatistics(msgspec.Struct):
@@ -237,15 +237,23 @@ class Snapshot(msgspec.Struct):
     discounts: DiscountState | None = None
 
 
+def _arrivals_from_version_1(delays: Floats, sums: Floats) -> Table:
+    """Only clicks were kept by delay, so each is taken to have earned its epoch's average."""
+    (epochs, bins), (_, rewards, squares) = delays.nonzero(), sums.sum(axis=1).T
+    rows, shares = np.empty(len(epochs), ARRIVAL), delays[epochs, bins] / delays.sum(axis=1)[epochs]
+    rows["epoch"], rows["bin"] = epochs, bins
+    rows["clicks"] = rows["count"] = delays[epochs, bins]
+    rows["reward"], rows["square"] = shares * np.abs(rewards[epochs]), shares * squares[epochs]
+    return rows
+
+
 def _from_version_1(snapshot: Snapshot) -> None:
     snapshot.counts = counts_from_version_1(snapshot.counts)
     snapshot.shards = with_columns(snapshot.shards, SHARD, max_event_time=snapshot.max_event_time)
     for experiment in snapshot.experiments.values():
         history, experiment.arms = experiment.history, with_columns(experiment.arms, ARM)
-        # Only clicks were kept by delay, so each is taken to have earned its epoch's average.
-        clicks, (_, rewards, squares) = history.delays.sum(axis=1), history.sums.sum(axis=1).T
-        averages = np.column_stack([clicks, np.abs(rewards), squares]) / np.maximum(clicks, 1)[:, None]
-        history.arrivals = history.delays[:, :, None] * averages[:, None]
+        assert history.delays is not None
+        history.arrivals, history.delays = _arrivals_from_version_1(history.delays, history.sums), None
         history.dropped = np.zeros_like(history.holdout)
         if context := experiment.context:
             samples_from_version_1(context.waiting)

@@ -52,12 +52,12 @@ def apply_cap(
     places = (rows["epoch"][lower], columns[lower], rows["position"][lower] - 1)
     np.add.at(positions[..., REWARD_SUMS], places, values[lower, REWARD_SUMS])
     # Delays are not kept by size. But within the cap, all squares together come to this at most.
-    roots, most = np.sqrt(arrivals[..., SQUARE_SUMS]), math.sqrt(_REPEATS) * overall
-    arrivals[..., REWARD_SUMS] = (arrivals[..., REWARD_SUMS] - (roots - most).clip(0)).clip(0)
-    arrivals[..., SQUARE_SUMS] = np.minimum(roots, most) ** 2
+    roots, most = np.sqrt(arrivals["square"]), math.sqrt(_REPEATS) * overall
+    arrivals["reward"] = (arrivals["reward"] - (roots - most).clip(0)).clip(0)
+    arrivals["square"] = np.minimum(roots, most) ** 2
     whole = replace(
         history,
-        sums=sums[:, :arms],
+        sums=np.ascontiguousarray(sums[:, :arms]),
         dropped=sums[:, arms],
         holdout=holdout,
         positions=positions,

@@ -5,15 +5,13 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Floats, Ints, kernel
+from bandit_worker.columns.kernel import Floats, Ints, Table, kernel
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.units import micros
 from bandit_worker.pipeline.formats.evidence import DELAY_EDGES
 from bandit_worker.pipeline.formats.snapshot import (
-    COUNT_SUMS,
     IMPRESSION_SUMS,
     REWARD_SUMS,
-    SQUARE_SUMS,
     HistoryState,
 )
 from bandit_worker.pipeline.learn.epochs import extents
@@ -40,23 +38,19 @@ class DelayDistribution:
         """The history's amounts must have been capped."""
         self.history, self.clock, self.window = history, click_clock, micros(settings.attribution_window)
         self.first, self.last = first, last = extents(history.epochs)
-        (self._edges, self._widths), rewards = _bins(self.window), history.arrivals[:, :, REWARD_SUMS]
-        totals, is_due = rewards.sum(axis=1), (click_clock - first)[:, None] >= _LOWER_EDGES
-        early = (rewards * ~is_due).sum(axis=1) / np.where(totals > 0, totals, np.inf)
-        self.due = (1 - early) * is_due[:, 0]
+        self._edges, self._widths = _bins(self.window)
+        by_epoch, by_bin = np.zeros((3, len(first))), np.zeros((4, len(self._edges)))
+        self._seen = _count_arrivals(
+            history.arrivals, first, last, click_clock, self._edges, by_epoch, by_bin
+        )
+        self.due = by_epoch[0]
         """[epoch] The share of its reward that is not ahead of the clock. The rest waits for its exposure."""
-        self.clicks = self.due * history.arrivals[:, :, COUNT_SUMS].sum(axis=1)
+        self.clicks = by_epoch[1]
         """[epoch] Those that earned something."""
-
-        size = history.arrivals[:, :, SQUARE_SUMS].sum() / (totals.sum() or 1) or 1.0
-        old_enough = (click_clock - last)[:, None] >= self._edges
-        self._in_bin = (rewards * old_enough).sum(axis=0) / size
-        self._at_risk = (rewards.cumsum(axis=1) * old_enough).sum(axis=0) / size
-        self._growth = np.zeros(len(self._edges))
+        self._in_bin, self._at_risk, self._growth = by_bin[0], by_bin[1], by_bin[3]
         _estimate_growth(self._in_bin, self._at_risk, self._widths, self._growth)
         self.shown = impressions_by_epoch(history)
         """[epoch] Impressions."""
-        self._seen = int(self._at_risk.nonzero()[0].max(initial=0)) + 1
         self.shares = self.between(first, last)
         """[epoch] The share of its reward that is expected by now. Exactly 1 once its windows have closed."""
         if settings.reward == "bernoulli" and self._growth[self._seen :].any():
@@ -64,47 +58,33 @@ class DelayDistribution:
 
     def between(self, first: Ints, last: Ints) -> Floats:
         """As `shares`, for impressions that are spread evenly between these times."""
-        points = _WITHIN_EPOCH if (last > first).any() else _WITHIN_EPOCH[:1]
-        ages = (self.clock - last)[:, None] + (last - first)[:, None] * points
-        shares = np.interp(ages, self._edges, np.exp(self._growth.cumsum() - self._growth.sum()))
-        shares[ages >= self.window] = 1.0
-        return np.asarray(shares.sum(axis=1) / len(points) * (first <= self.clock))
+        shares = np.zeros(len(first))
+        curve = np.exp(self._growth.cumsum() - self._growth.sum())
+        _average_curve(self._edges, curve, self.clock - last, last - first, self.window, shares)
+        return shares
 
     def widen(self, means: Floats, intervals: Floats) -> Floats:
         """[end, arm] 95% intervals that also allow for an error in F, which scales all arms alike."""
         if self._error is None:
             return intervals
-        margin, factors = self._error
-        reach = np.hypot(intervals - means, margin * means)
-        low, high = (means - reach[0]) * factors, (means + reach[1]) * factors
-        return np.array([low.min(axis=0), high.max(axis=0)])
+        wider = np.empty((2, len(means)))
+        _widen_all(means, intervals, *self._error, wider)
+        return wider
 
     def widen_one(self, mean: float, low: float, high: float) -> tuple[float, float]:
-        low, high = self.widen(np.array([mean]), np.array([[low], [high]]))[:, 0].tolist()
-        return low, high
+        return (
+            (low, high) if self._error is None else _widen(float(mean), float(low), float(high), *self._error)
+        )
 
     @cached_property
-    def _error(self) -> tuple[float, Floats] | None:
-        """The relative margin from the bins that were seen, and factors for the extremes of the others."""
-        exposure = self.shown * self.shares
-        younger = exposure @ ((self.clock - self.first)[:, None] < self._edges) / (exposure.sum() or 1)
-        if not younger.any():
+    def _error(self) -> tuple[float, float, float] | None:
+        """The relative margin from the bins that were seen, and the least and most factor from the others."""
+        younger = np.zeros(len(self._edges))
+        if not _share_younger(self.shown * self.shares, self.clock - self.first, self._edges, younger):
             return None
-        seen, unseen = slice(1, self._seen), slice(self._seen, None)
-        # Greenwood's formula. An error in a bin scales the exposure of the impressions that are younger.
-        variance = (np.expm1(self._growth) * younger**2 / (self._at_risk + _PSEUDO_CLICKS))[seen].sum()
-        # Beyond the delays seen, F may stop rising, or go on as steeply as it ended.
-        last = slice(max(self._seen - 2, 1), self._seen)
-        clicks = self._in_bin[last].sum()
-        hazard = (clicks + _Z_95 * math.sqrt(clicks) + _PSEUDO_CLICKS) / (
-            self._at_risk[last].sum() + _PSEUDO_CLICKS
-        )
-        steepest = -math.log1p(-min(hazard, 0.5)) * self._widths[unseen].sum()
         # At the most, every impression earns something.
-        steepest = min(steepest, max(np.log((self.shown.sum() + 1) / (self.clicks.sum() + 1)), 0))
-        errors = np.array([0, steepest]) - self._growth[unseen].sum()
-        factors = 1 / (1 - younger[-1] + younger[-1] * np.exp(-errors))
-        return _Z_95 * math.sqrt(variance), np.array([*factors, 1])[:, None]
+        most = max(math.log((max(self.shown.sum(), 0) + 1) / (max(self.clicks.sum(), 0) + 1)), 0.0)
+        return _errors(self._in_bin, self._at_risk, self._growth, self._widths, younger, self._seen, most)
 
     def _keep_rates_below_one(self) -> None:
         exposure = self.shares @ self.history.sums[:, :, IMPRESSION_SUMS]
@@ -116,10 +96,111 @@ class DelayDistribution:
 
 
 @lru_cache(256)
-def _bins(window: int) -> tuple[Ints, Floats]:
+def _bins(window: int) -> tuple[Floats, Floats]:
     """Their upper edges, and their widths in half octaves."""
     edges = np.minimum(DELAY_EDGES, window)
     return edges, np.diff(np.log(edges), prepend=np.log(edges[0])) / _EVEN_GROWTH
+
+
+@kernel
+def _count_arrivals(
+    arrivals: Table, first: Ints, last: Ints, clock: int, edges: Floats, by_epoch: Floats, by_bin: Floats
+) -> int:
+    """Fills in `due` and `clicks` by epoch, and d and n by bin. Returns how many bins have been seen."""
+    due, clicks, totals = by_epoch[0], by_epoch[1], by_epoch[2]
+    in_bin, at_risk, closed = by_bin[0], by_bin[1], by_bin[2]
+    rewards = squares = 0.0
+    for row in arrivals:
+        epoch, at, reward = row["epoch"], row["bin"], row["reward"]
+        rewards, squares = rewards + reward, squares + row["square"]
+        totals[epoch] += reward
+        clicks[epoch] += row["count"]
+        due[epoch] -= reward * (clock - first[epoch] < _LOWER_EDGES[at])
+        age = clock - last[epoch]
+        in_bin[at] += reward * (age >= edges[at])
+        if age >= edges[-1]:
+            closed[at] += reward
+        else:
+            while age >= edges[at]:
+                at_risk[at] += reward
+                at += 1
+    for epoch in range(len(due)):
+        due[epoch] = (1 + due[epoch] / totals[epoch] if totals[epoch] > 0 else 1) * (first[epoch] <= clock)
+        clicks[epoch] *= due[epoch]
+    size, up_to, seen = squares / (rewards or 1.0) or 1.0, 0.0, 1
+    for at in range(len(edges)):
+        up_to += closed[at]
+        in_bin[at], at_risk[at] = in_bin[at] / size, (at_risk[at] + up_to) / size
+        seen = at + 1 if at_risk[at] else seen
+    return seen
+
+
+@kernel
+def _average_curve(
+    edges: Floats, curve: Floats, ages: Ints, lengths: Ints, window: int, shares: Floats
+) -> None:
+    """Over spans of time that ended `ages` ago. F is taken to be linear within a bin."""
+    for span in range(len(shares)):
+        if ages[span] >= window:
+            shares[span] = 1.0
+        elif ages[span] + lengths[span] >= 0:
+            above = 1
+            for point in _WITHIN_EPOCH:
+                age = max(ages[span] + lengths[span] * point, edges[0])
+                if age >= edges[-1]:
+                    shares[span] += 1 / len(_WITHIN_EPOCH)
+                    continue
+                while edges[above] <= age:
+                    above += 1
+                part = (age - edges[above - 1]) / (edges[above] - edges[above - 1])
+                shares[span] += (curve[above - 1] + part * (curve[above] - curve[above - 1])) / len(
+                    _WITHIN_EPOCH
+                )
+
+
+@kernel
+def _share_younger(exposure: Floats, ages: Ints, edges: Floats, younger: Floats) -> bool:
+    """[bin] The share of the exposure that is younger than its upper edge. Returns whether any is."""
+    total = exposure.sum() or 1.0
+    for epoch in range(len(ages)):
+        at = len(edges) - 1
+        while at >= 0 and ages[epoch] < edges[at]:
+            younger[at] += exposure[epoch] / total
+            at -= 1
+    return bool(younger[-1])
+
+
+@kernel
+def _errors(
+    in_bin: Floats, at_risk: Floats, growth: Floats, widths: Floats, younger: Floats, seen: int, most: float
+) -> tuple[float, float, float]:
+    # Greenwood's formula. An error in a bin scales the exposure of the impressions that are younger.
+    variance = 0.0
+    for at in range(1, seen):
+        variance += math.expm1(growth[at]) * younger[at] ** 2 / (at_risk[at] + _PSEUDO_CLICKS)
+    # Beyond the delays seen, F may stop rising, or go on as steeply as it ended.
+    clicks, risked = in_bin[max(seen - 2, 1) : seen].sum(), at_risk[max(seen - 2, 1) : seen].sum()
+    hazard = (clicks + _Z_95 * math.sqrt(clicks) + _PSEUDO_CLICKS) / (risked + _PSEUDO_CLICKS)
+    steepest, guess = min(-math.log1p(-min(hazard, 0.5)) * widths[seen:].sum(), most), growth[seen:].sum()
+    if_flat = 1 / (1 - younger[-1] + younger[-1] * math.exp(guess))
+    if_steep = 1 / (1 - younger[-1] + younger[-1] * math.exp(guess - steepest))
+    return _Z_95 * math.sqrt(variance), min(if_flat, if_steep, 1.0), max(if_flat, if_steep, 1.0)
+
+
+@kernel
+def _widen(
+    mean: float, low: float, high: float, margin: float, least: float, most: float
+) -> tuple[float, float]:
+    low, high = mean - math.hypot(low - mean, margin * mean), mean + math.hypot(high - mean, margin * mean)
+    return min(low * least, low * most), max(high * least, high * most)
+
+
+@kernel
+def _widen_all(
+    means: Floats, intervals: Floats, margin: float, least: float, most: float, wider: Floats
+) -> None:
+    for arm, mean in enumerate(means):
+        wider[0, arm], wider[1, arm] = _widen(mean, intervals[0, arm], intervals[1, arm], margin, least, most)
 
 
 @kernel

@@ -15,14 +15,14 @@ _LEVELS = 64
 
 def extents(epochs: Table) -> tuple[Ints, Ints]:
     """The first and last impression's time. An epoch may lack impressions if its arms were dropped."""
-    first, last = epochs["first"], epochs["last"]
-    empty = first > last
-    return np.where(empty, epochs["start"], first), np.where(empty, epochs["start"], last)
+    times = np.empty((2, len(epochs)), np.int64)
+    _list_extents(epochs, times)
+    return times[0], times[1]
 
 
 def settled_time(starts: Ints, shown: Floats | Ints, now: int) -> int:
     """A time that the traffic has surely passed. `now` may stand on misdated rows, and then fall back."""
-    place = len(starts) - 1 - int(shown[::-1].cumsum().searchsorted(MAX_MISDATED_RUN, "right"))
+    place = _settled_place(np.asarray(shown, np.float64), np.arange(len(shown)))
     return min(int(starts[place]), now) if place >= 0 else NEVER
 
 
@@ -35,12 +35,13 @@ def regroup(old: Table, shown: Floats, impressions: Table, clicks: Table, now: i
     _list_spans(old, impressions, clicks, every)
     spans, which = distinct(every)
     if now > NEVER:
-        shown = np.concatenate([shown, impressions["impressions"]])
-        order, totals = spans.argsort(), np.bincount(which[: len(shown)], shown, len(spans))
-        _widen(spans, settled_time(spans[order] // _LEVELS, totals[order], now), now)
+        # The old ones are in order already, which a stable sort is quick to find.
+        _widen_settled(
+            spans, spans.argsort(kind="stable"), which, shown, impressions, np.zeros(len(spans)), now
+        )
     epochs, places = np.empty(len(spans), EPOCH), np.empty(len(spans), np.int64)
-    count = _cover(spans, spans.argsort(), epochs, places)
-    return epochs[:count], places[which]
+    count = _cover(spans, spans.argsort(kind="stable"), epochs, places)
+    return epochs[:count].copy() if 2 * count < len(epochs) else epochs[:count], places[which]
 
 
 def widened(starts: Ints, levels: Ints, now: int) -> tuple[Ints, Ints]:
@@ -59,6 +60,24 @@ def _span(start: int, level: int) -> int:
 @inlined
 def _start_and_level(span: int) -> tuple[int, int]:
     return span // _LEVELS, _LEVELS - 1 - span % _LEVELS
+
+
+@kernel
+def _list_extents(epochs: Table, times: Ints) -> None:
+    for index, epoch in enumerate(epochs):
+        is_empty = epoch["first"] > epoch["last"]
+        times[0, index] = epoch["start"] if is_empty else epoch["first"]
+        times[1, index] = epoch["start"] if is_empty else epoch["last"]
+
+
+@kernel
+def _settled_place(shown: Floats, order: Ints) -> int:
+    """The last in that order from which on there are too many impressions to be misdated, or -1."""
+    newer = 0.0
+    for index in order[::-1]:
+        if (newer := newer + shown[index]) > MAX_MISDATED_RUN:
+            return int(index)
+    return -1
 
 
 @kernel
@@ -82,6 +101,19 @@ def _widen(spans: Ints, settled: int, now: int) -> None:
                 break
             start, level = wider, level + 1
         spans[index] = _span(start, level)
+
+
+@kernel
+def _widen_settled(
+    spans: Ints, order: Ints, which: Ints, shown: Floats, impressions: Table, totals: Floats, now: int
+) -> None:
+    """`which` has the span of each old epoch, and then of each cell."""
+    for index in range(len(shown)):
+        totals[which[index]] += shown[index]
+    for index, cell in enumerate(impressions, len(shown)):
+        totals[which[index]] += cell["impressions"]
+    place = _settled_place(totals, order)
+    _widen(spans, min(spans[place] // _LEVELS, now) if place >= 0 else NEVER, now)
 
 
 @kernel

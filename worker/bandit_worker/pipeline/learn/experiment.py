@@ -10,7 +10,7 @@ from bandit_worker.config.changes import Change, classify_settings
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.units import FOREVER, NEVER, micros
 from bandit_worker.pipeline.formats.evidence import ANY_REWARD, Samples, is_earned_under
-from bandit_worker.pipeline.formats.shuffle import DISCOUNTED, KEPT, PER_UNIT
+from bandit_worker.pipeline.formats.shuffle import DISCOUNTED, KEPT, PER_UNIT, reward_code
 from bandit_worker.pipeline.formats.snapshot import ARM, ExperimentState, Stop
 from bandit_worker.pipeline.learn import comparisons, context_model, exclusion, guardrails, history, lifecycle
 from bandit_worker.pipeline.learn.capping import Capped, apply_cap
@@ -51,7 +51,7 @@ class Experiment:
     def last_seen(self) -> int:
         """The time of its last impression."""
         steering = self.state.steering
-        return int(self.state.arms["last_seen"].max(initial=steering.last_seen if steering else NEVER))
+        return max([*self.state.arms["last_seen"].tolist(), steering.last_seen if steering else NEVER])
 
     @property
     def is_archived(self) -> bool:
@@ -145,23 +145,23 @@ class Experiment:
         """Returns how many events found no room in the totals, and the samples for `learn_contexts`."""
         columns, untracked = self._make_room(cells, spare_arms)
         arms = self.state.arms
-        is_tracked = columns >= 0
-        arms["key"][columns[is_tracked]] = cells.keys[is_tracked]
         impressions, shown = cells.impressions, columns[cells.impression_arms]
         clicks, clicked = cells.clicks, columns[cells.click_arms]
-        if not is_tracked.all():
+        if not _set_keys(arms, columns, cells.keys):
             untracked += counted_events(impressions[shown < 0], clicks[clicked < 0])
             impressions, shown = impressions[shown >= 0], shown[shown >= 0]
             clicks, clicked = clicks[clicked >= 0], clicked[clicked >= 0]
         watched = clicks[:0], clicked[:0]
-        if (is_watched := clicks["is_watched"] != 0).any():
+        if len(clicks) and (is_watched := clicks["is_watched"] != 0).any():
             watched = clicks[is_watched], clicked[is_watched]
             comparisons.add_watched(self.state, *watched)
             clicks, clicked = clicks[~is_watched], clicked[~is_watched]
         _add_totals(arms, impressions, shown, clicks, clicked)
         if self.settings:
-            is_shown, is_clicked = (is_earned_under(each, self.settings) for each in (impressions, clicks))
-            if not (is_shown.all() and is_clicked.all()):
+            if not _all_have_code(impressions, clicks, reward_code(self.settings)):
+                is_shown, is_clicked = (
+                    is_earned_under(each, self.settings) for each in (impressions, clicks)
+                )
                 self.state.discarded += counted_events(impressions[~is_shown], clicks[~is_clicked])
                 impressions, shown = impressions[is_shown], shown[is_shown]
                 clicks, clicked = clicks[is_clicked], clicked[is_clicked]
@@ -183,7 +183,7 @@ class Experiment:
             comparisons.add(self.state, self.settings, (impressions, shown), (clicks, clicked), watched)
             comparisons.fold(self.state, self.settings, clocks)
         self._lifts.clear()
-        is_listed = self._update_statuses(now)
+        is_listed = np.ones(len(self), np.bool_) if self._keeps_statuses(now) else self._update_statuses(now)
         if not len(cells.samples.rows):
             return untracked, cells.samples
         places = np.append(np.where(is_listed, is_listed.cumsum() - 1, -1), -1)
@@ -226,11 +226,13 @@ class Experiment:
 
     def _make_room(self, cells: Cells, spare_arms: int) -> tuple[Ints, int]:
         """Each named arm's column, or -1 if it is not tracked; and the events of evicted arms."""
-        state, known, untracked = self.state, set(self.state.names), 0
-        is_new = [name not in known for name in cells.names]
+        state, known, untracked = self.state, {name: at for at, name in enumerate(self.state.names)}, 0
+        if None not in (found := list(map(known.get, cells.names))):
+            return np.array(found, np.int64), 0
+        is_new = [column is None for column in found]
         newcomers = list(compress(cells.names, is_new))
         room = min(lifecycle.room_for_arms(self.settings), len(self) + spare_arms)
-        if newcomers and len(self) + len(newcomers) > room:
+        if len(self) + len(newcomers) > room:
             shown = np.bincount(cells.impression_arms, cells.impressions["impressions"], len(cells.names))
             counts = np.concatenate([state.arms["impressions"], shown[is_new]])
             keep = lifecycle.retained_arms(
@@ -263,6 +265,13 @@ class Experiment:
             self._lifts.clear()
             if state.context:
                 context_model.keep_arms(state.context, keep)
+
+    def _keeps_statuses(self, now: int) -> bool:
+        """As it usually does when traffic comes: all its arms are served, and have been seen lately."""
+        state, settings = self.state, self.settings
+        if settings is None or state.started == NEVER or len(self.statuses) != len(self):
+            return False
+        return _are_all_served(state.arms, now - micros(settings.retire_after))
 
     def _update_statuses(self, now: int) -> Bools:
         """Work out which arms may be served now, and return which are still listed."""
@@ -301,6 +310,34 @@ def _was_dropped(cell: Row, arm: Row) -> bool:
 @inlined
 def _has_come_back(cell: Row) -> bool:
     return bool(cell["flags"] & KEPT and cell["reward_code"] & PER_UNIT and cell["reward_code"] != ANY_REWARD)
+
+
+@kernel
+def _set_keys(arms: Table, columns: Ints, keys: Ints) -> bool:
+    """Returns whether all are tracked."""
+    tracked = 0
+    for index, column in enumerate(columns):
+        if column >= 0:
+            arms[column]["key"], tracked = keys[index], tracked + 1
+    return tracked == len(columns)
+
+
+@kernel
+def _all_have_code(impressions: Table, clicks: Table, code: int) -> bool:
+    others = 0
+    for cell in impressions:
+        others += cell["reward_code"] != code
+    for click in clicks:
+        others += click["reward_code"] != code
+    return not others
+
+
+@kernel
+def _are_all_served(arms: Table, seen_since: int) -> bool:
+    others = 0
+    for arm in arms:
+        others += arm["served_until"] != FOREVER or arm["impressions"] <= 0 or arm["last_seen"] < seen_since
+    return not others
 
 
 @kernel

@@ -9,11 +9,10 @@ from msgspec.structs import replace
 
 from bandit_worker.columns.grouping import SUM, SUM_FLOATS, combine
 from bandit_worker.columns.kernel import Bools, Floats, Ints, Row, Table, concatenate, inlined, kernel
-from bandit_worker.pipeline.formats.evidence import ANY_REWARD, DELAY_EDGES, NO_DELAY
+from bandit_worker.pipeline.formats.evidence import ANY_REWARD
 from bandit_worker.pipeline.formats.shuffle import BERNOULLI, HOLDOUT, KIND_BITS
 from bandit_worker.pipeline.formats.snapshot import (
     AMOUNT,
-    COUNT_SUMS,
     EPOCH,
     IMPRESSION_SUMS,
     REWARD_SUMS,
@@ -21,10 +20,11 @@ from bandit_worker.pipeline.formats.snapshot import (
     HistoryState,
     position_class,
 )
+from bandit_worker.pipeline.learn import arrivals
 from bandit_worker.pipeline.learn.epochs import regroup
 
-_DENSE = ("sums", "holdout", "delays", "positions", "arrivals", "dropped")
 _AMOUNT_SUMS = np.array([SUM, SUM_FLOATS, SUM_FLOATS])
+_DENSE = ("sums", "holdout", "positions", "dropped")
 
 
 def empty_history(arms: int = 0) -> HistoryState:
@@ -32,7 +32,6 @@ def empty_history(arms: int = 0) -> HistoryState:
         np.empty(0, EPOCH),
         np.zeros((0, arms, 3)),
         np.zeros((0, 3)),
-        np.zeros((0, len(DELAY_EDGES))),
         np.zeros((0, arms, 0, 2)),
     )
 
@@ -52,19 +51,20 @@ def with_cells(
     shown_in = places[len(old) : len(places) - len(clicks)]
     clicked_in = places[len(old) + len(impressions) :]
 
-    def moved(array: Floats) -> Floats:
-        target = np.zeros((len(epochs), *array.shape[1:]))
-        if array.size:
-            _add_rows(array.reshape(len(array), -1), old_places, target.reshape(len(epochs), -1))
-        return target
-
-    merged = replace(history, epochs=epochs, **{name: moved(getattr(history, name)) for name in _DENSE})
+    merged = replace(history, epochs=epochs)
+    for name in _DENSE:
+        rows = getattr(history, name)
+        setattr(merged, name, moved := np.zeros((len(epochs), *rows.shape[1:])))
+        if rows.size:
+            _add_rows(rows.reshape(len(old), -1), old_places, moved.reshape(len(epochs), -1))
+    merged.arrivals = arrivals.merged(history.arrivals, old_places, clicks, clicked_in, len(epochs))
     sums, holdout = merged.sums, merged.holdout
-    _add_impressions(old, old_places, impressions, shown_in, impression_arms, epochs, sums, holdout)
-    is_amount = (clicks["reward_code"] != ANY_REWARD) & (clicks["reward_code"] & KIND_BITS != BERNOULLI)
-    _add_clicks(clicks, is_amount, clicked_in, click_arms, sums, holdout, merged.delays, merged.arrivals)
-    _add_positions(merged, IMPRESSION_SUMS, impressions, "impressions", shown_in, impression_arms)
-    if is_amount.any() or len(history.amounts):
+    if _add_impressions(old, old_places, impressions, shown_in, impression_arms, epochs, sums, holdout) > 1:
+        _add_positions(merged, IMPRESSION_SUMS, impressions, "impressions", shown_in, impression_arms)
+    if not len(clicks) and not len(history.amounts):
+        return merged
+    is_amount = np.empty(len(clicks), np.bool_)
+    if _add_clicks(clicks, clicked_in, click_arms, sums, holdout, is_amount) or len(history.amounts):
         new = _amounts(clicks[is_amount], clicked_in[is_amount], click_arms[is_amount])
         rows = concatenate([history.amounts, *new], AMOUNT)
         rows["epoch"][: len(history.amounts)] = old_places[history.amounts["epoch"]]
@@ -96,8 +96,10 @@ def keep_arms(history: HistoryState, keep: Bools) -> None:
 def keep_epochs(history: HistoryState, keep: Bools) -> None:
     for name in ("epochs", *_DENSE):
         setattr(history, name, getattr(history, name)[keep])
-    history.amounts = history.amounts[keep[history.amounts["epoch"]]]
-    history.amounts["epoch"] = (keep.cumsum() - 1)[history.amounts["epoch"]]
+    for name in ("amounts", "arrivals"):
+        rows = getattr(history, name)
+        setattr(history, name, rows := rows[keep[rows["epoch"]]])
+        rows["epoch"] = (keep.cumsum() - 1)[rows["epoch"]]
 
 
 def _amounts(clicks: Table, epochs: Ints, arms: Ints) -> tuple[Table, Table]:
@@ -131,7 +133,9 @@ def _add_positions(
 
 
 def impressions_by_epoch(history: HistoryState) -> Floats:
-    return np.asarray(history.sums[:, :, IMPRESSION_SUMS].sum(axis=1))
+    shown = np.zeros(len(history.sums))
+    _sum_impressions(history.sums, shown)
+    return shown
 
 
 def by_position(history: HistoryState, kind: int) -> Floats:
@@ -145,6 +149,13 @@ def by_position(history: HistoryState, kind: int) -> Floats:
 def is_never_negative(history: HistoryState) -> bool:
     """Whether amounts have been seen, and no impression's is below zero."""
     return bool(len(history.amounts)) and bool((history.amounts["size"] > 0).all())
+
+
+@kernel
+def _sum_impressions(sums: Floats, shown: Floats) -> None:
+    for epoch in range(len(sums)):
+        for arm in range(sums.shape[1]):
+            shown[epoch] += sums[epoch, arm, IMPRESSION_SUMS]
 
 
 @kernel
@@ -169,7 +180,9 @@ def _add_impressions(
     epochs: Table,
     sums: Floats,
     holdout: Floats,
-) -> None:
+) -> int:
+    """Returns the last position."""
+    position = 0
     for index in range(len(old)):
         _extend(epochs[old_places[index]], old[index])
     for index in range(len(cells)):
@@ -177,33 +190,23 @@ def _add_impressions(
         _extend(epochs[epoch], cell)
         sums[epoch, arms[index], IMPRESSION_SUMS] += cell["impressions"]
         holdout[epoch, IMPRESSION_SUMS] += (cell["flags"] & HOLDOUT) * cell["impressions"]
+        position = max(position, cell["position"])
+    return position
 
 
 @kernel
 def _add_clicks(
-    cells: Table,
-    is_amount: Bools,
-    epochs: Ints,
-    arms: Ints,
-    sums: Floats,
-    holdout: Floats,
-    delays: Floats,
-    arrivals: Floats,
-) -> None:
+    cells: Table, epochs: Ints, arms: Ints, sums: Floats, holdout: Floats, is_amount: Bools
+) -> int:
+    """Amounts are only marked. Returns how many there are."""
+    amounts = 0
     for index in range(len(cells)):
         cell, epoch = cells[index], epochs[index]
-        if cell["clicks"]:
-            delays[epoch, cell["delay_bin"]] += cell["clicks"]
-        if (cell["size"] or cell["size_before"]) and cell["delay_bin"] != NO_DELAY:
-            arrived, count = arrivals[epoch, cell["delay_bin"]], cell["clicks"] + cell["corrections"]
-            arrived[COUNT_SUMS] += count
-            arrived[REWARD_SUMS] += np.sign(count) * abs(cell["reward"])
-            arrived[SQUARE_SUMS] += np.sign(count) * abs(cell["square"])
-            if count < 0:  # rounding may leave something where nothing is, or less than nothing
-                for kind in (REWARD_SUMS, SQUARE_SUMS):
-                    arrived[kind] = max(arrived[kind], 0.0) * (arrived[COUNT_SUMS] > 0)
+        is_amount[index] = cell["reward_code"] != ANY_REWARD and cell["reward_code"] & KIND_BITS != BERNOULLI
+        amounts += is_amount[index]
         if not is_amount[index]:
             sums[epoch, arms[index], REWARD_SUMS] += cell["reward"]
             sums[epoch, arms[index], SQUARE_SUMS] += cell["square"]
             holdout[epoch, REWARD_SUMS] += (cell["flags"] & HOLDOUT) * cell["reward"]
             holdout[epoch, SQUARE_SUMS] += (cell["flags"] & HOLDOUT) * cell["square"]
+    return amounts

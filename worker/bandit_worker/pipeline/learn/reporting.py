@@ -6,7 +6,7 @@ import numpy as np
 
 from bandit_worker.bandits.diagnostics.jumps import PLAUSIBLE_RISE, steepest_rise
 from bandit_worker.bandits.diagnostics.regret import Regrets
-from bandit_worker.columns.kernel import Floats, Ints
+from bandit_worker.columns.kernel import Floats, Ints, Table
 from bandit_worker.core.units import MINUTE, NEVER, SECOND
 from bandit_worker.messages.policy import Jump
 from bandit_worker.messages.report import DelayHistogram, Report, Timeline
@@ -60,7 +60,7 @@ def report_of(
         even_split_regret=regrets.of_even_split.sum(),
         pending_impressions=round(float(still_open @ shown)),
         timeline=_timeline(state, regrets, shown, first, last),
-        delays=_delays(state.history.delays.sum(axis=0), delays.window),
+        delays=_delays(state.history.arrivals, delays.window),
     )
 
 
@@ -79,8 +79,9 @@ def _timeline(state: ExperimentState, regrets: Regrets, shown: Floats, first: In
     )
 
 
-def _delays(clicks: Floats, window: int) -> DelayHistogram:
+def _delays(arrivals: Table, window: int) -> DelayHistogram:
     """One bucket for each doubling, up to the first that holds the whole window."""
+    clicks = np.bincount(arrivals["bin"], arrivals["clicks"], len(DELAY_EDGES))
     octaves = slice(0, int(DELAY_EDGES.searchsorted(window)) + 2, 2)
     return DelayHistogram(
         edges_s=_DELAY_EDGES_S[octaves],
