@@ -6,6 +6,7 @@ An arm fails if |observed - expected| > 5 √max(observed, expected), which is f
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bandit_worker.columns.kernel import Floats, Ints, Table, kernel
 from bandit_worker.core.units import EPOCH, FOREVER, MINUTE, NEVER, micros
@@ -79,7 +80,7 @@ def _observe(
     no_version: int,
     versions: Ints,
     published: Ints,
-    weights: Floats,
+    weights: NDArray[np.float32],
     by_version: Floats,
     observed: Floats,
     now: int,
