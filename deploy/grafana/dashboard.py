@@ -32,10 +32,10 @@ def _rate(counter: str, labels: str, by: str) -> str:
     return f"({now} - {before} >= 0) * 1000 / $__rate_interval_ms"
 
 
-def _of_leading_arms(name: str) -> str:
+def _of_leading_arms(name: str, by: str = "arm") -> str:
     """The same arms over the whole range, which a plain topk would not give."""
     shares = f"avg_over_time(bandit_traffic_share{{{_EXPERIMENT}}}[$__range] @ end())"
-    return f"{_of_experiment(name, 'arm')} and topk({_MOST_ARMS}, max by (arm) ({shares}))"
+    return f"{_of_experiment(name, by)} and on (arm) topk({_MOST_ARMS}, max by (arm) ({shares}))"
 
 
 def _quantiles(buckets: str) -> dict[str, str]:
@@ -103,27 +103,32 @@ def _learning() -> list[timeseries.Panel]:
     ]
 
 
-def _posteriors() -> list[timeseries.Panel]:
+def _with_faint_ends(panel: timeseries.Panel) -> timeseries.Panel:
+    """Its second and third queries are the ends of the first's interval."""
     faint = [
         model.DynamicConfigValue("custom.lineWidth", 1),
         model.DynamicConfigValue("custom.lineStyle", {"fill": "dash", "dash": [4, 4]}),
         model.DynamicConfigValue("custom.hideFrom", {"legend": True, "tooltip": False, "viz": False}),
         model.DynamicConfigValue("color", {"mode": "fixed", "fixedColor": "gray"}),
     ]
+    return panel.override_by_query("B", faint).override_by_query("C", faint)
+
+
+def _posteriors() -> list[timeseries.Panel]:
     means = {
         "{{arm}}": "posterior_mean",
         "{{arm}}, lower": "posterior_lower",
         "{{arm}}, upper": "posterior_upper",
     }
     return [
-        _graph(
-            "Mean reward",
-            "The posterior mean of one impression's reward, between the ends of its 95% interval.",
-            "short",
-            {legend: _of_leading_arms(name) for legend, name in means.items()},
-        )
-        .override_by_query("B", faint)
-        .override_by_query("C", faint),
+        _with_faint_ends(
+            _graph(
+                "Mean reward",
+                "The posterior mean for one impression or unit, between the ends of its 95% interval.",
+                "short",
+                {legend: _of_leading_arms(name) for legend, name in means.items()},
+            )
+        ),
         *(
             _graph(title, meaning, "percentunit", {"{{arm}}": _of_leading_arms(name)}).min(0).max(1)
             for title, meaning, name in (
@@ -134,12 +139,60 @@ def _posteriors() -> list[timeseries.Panel]:
     ]
 
 
+def _results() -> list[timeseries.Panel]:
+    ends, pair = {"": "", ", lower": "_lower", ", upper": "_upper"}, "{{arm}}: {{metric}}"
+    lift = _graph(
+        "Lift over the control",
+        "On the goal and each watched metric. It is significant once both dashed ends are on one side of 0.",
+        "percentunit",
+        {pair + legend: _of_leading_arms(f"lift{end}", "arm, metric") for legend, end in ends.items()},
+    )
+    gain = _graph(
+        "Gain over an even split",
+        "The reward that the bandit has earned so far, between the ends of its 95% interval.",
+        "short",
+        {f"gain{legend}": _of_experiment(f"gain{end}") for legend, end in ends.items()},
+    )
+    graphs = [
+        (
+            "Stopped arms",
+            "Those that have broken a guardrail. `status` gives the reason.",
+            "none",
+            {"{{arm}}": _of_experiment("arm_stopped", "arm")},
+        ),
+        (
+            "Reward",
+            "The goal's total. An arm with more traffic has more.",
+            "short",
+            {"{{arm}}": _of_leading_arms("reward")},
+        ),
+        (
+            "Watched totals",
+            "Of the further metrics. Compare arms by their lifts, and not by these.",
+            "short",
+            {pair: _of_leading_arms("watched_reward", "arm, metric")},
+        ),
+        (
+            "Crossovers for each unit",
+            "Exposures to another arm than the unit's first, if that is served. The alert fires above 5%.",
+            "percentunit",
+            {"crossovers": _of_experiment("crossover_ratio")},
+        ),
+    ]
+    return [_with_faint_ends(lift), _with_faint_ends(gain), *(_graph(*graph) for graph in graphs)]
+
+
 def _health_now() -> list[stat.Panel]:
     return [
         _number("Ready workers", "Those whose /readyz answers 200.", "none", _of_job("ready", combine="sum")),
         _number("Policy version", "As last published.", "none", _of_experiment("policy_version")),
         _number("Policy age", "It grows while nothing changes.", "s", _of_experiment("policy_age_seconds")),
-        _number("Clicks that join", "Since the beginning.", "percentunit", _of_job("click_join_ratio")),
+        _number(
+            "Clicks that join",
+            "Since the beginning. The orders of users in no test do not.",
+            "percentunit",
+            _of_job("click_join_ratio"),
+        ),
         _number(
             "Pending impressions", "Their windows are open.", "short", _of_experiment("pending_impressions")
         ),
@@ -167,7 +220,7 @@ def _health_over_time() -> list[timeseries.Panel]:
         ),
         (
             "Events dropped",
-            "Invalid ones are in the dead letters topic.",
+            "Invalid ones are in the dead letters topic. By unit, many duplicates and orphans are usual.",
             "cps",
             {"{{reason}} {{stream}}": _rate("dropped_events_total", _JOB, "stream, reason")},
         ),
@@ -217,6 +270,7 @@ def build_dashboard() -> model.Dashboard:
     rows = {
         "Is it learning?": _learning(),
         "Posteriors": _posteriors(),
+        "Results": _results(),
         "Pipeline health": [*_health_now(), *_health_over_time()],
     }
     for title, panels in rows.items():

@@ -137,6 +137,88 @@ tests:
       - {series: 'bandit_dropped_events_total{job="b", instance="1", stream="clicks", reason="duplicate"}', values: 0+50x90}
     promql_expr_test: *silent
 
+  - name: a unit test starts, in which most exposures are repeats and most orders are of other users
+    interval: 1m
+    input_series:
+      - *ready
+      - *impressions
+      - &orders {series: 'bandit_read_events_total{job="b", instance="1", stream="clicks"}', values: 0+200x90}
+      - *duplicates
+      - &by_unit {series: 'bandit_unit_experiments{job="b", instance="1"}', values: 1x90}
+      - &no_orphan_yet {series: 'bandit_click_join_ratio{job="b", instance="1"}', values: 1x90}
+      - {series: 'bandit_dropped_events_total{job="b", instance="1", stream="impressions", reason="duplicate"}', values: 0+900x90}
+      - {series: 'bandit_accepted_events_total{job="b", instance="1", stream="clicks"}', values: 0+40x90}
+    promql_expr_test: *silent
+
+  - name: a unit test is added beside a banner test, and its orders are no longer skipped
+    interval: 1m
+    input_series:
+      - *ready
+      - *orders
+      - *duplicates
+      - *usual_join
+      - {series: 'bandit_unit_experiments{job="b", instance="1"}', values: 0x29 1x60}
+      - {series: 'bandit_skipped_events_total{job="b", instance="1", stream="clicks"}', values: 0+170x30 5100x60}
+      - {series: 'bandit_accepted_events_total{job="b", instance="1", stream="clicks"}', values: 0+29x90}
+    promql_expr_test: *silent
+
+  - name: orders stop finding their units
+    interval: 1m
+    input_series:
+      - *ready
+      - *orders
+      - *duplicates
+      - *by_unit
+      - *no_orphan_yet
+      - {series: 'bandit_accepted_events_total{job="b", instance="1", stream="clicks"}', values: 0+40x40 1600x50}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 1h, exp_samples: [{labels: '{alertname="BanditJoinRateFalling", job="b"}', value: 1}]}
+
+  - name: orders are rare, and their topic goes back long before the test
+    interval: 1m
+    input_series:
+      - *ready
+      - *by_unit
+      - {series: 'bandit_read_events_total{job="b", instance="1", stream="impressions"}', values: 0+10x90}
+      - {series: 'bandit_read_events_total{job="b", instance="1", stream="clicks"}', values: 5000x30 5001x60}
+      - {series: 'bandit_dropped_events_total{job="b", instance="1", stream="clicks", reason="orphan"}', values: 5000x90}
+    promql_expr_test: *silent
+
+  - name: counts are a little lower after a hand-over
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_read_events_total{job="b", instance="1", stream="clicks"}', values: 9000+100x20 stale}
+      - {series: 'bandit_read_events_total{job="b", instance="2", stream="clicks"}', values: _x21 11100+100x60}
+      - {series: 'bandit_dropped_events_total{job="b", instance="1", stream="clicks", reason="invalid"}', values: 50x20 stale}
+      - {series: 'bandit_dropped_events_total{job="b", instance="2", stream="clicks", reason="invalid"}', values: _x21 49x60}
+    promql_expr_test: *silent
+
+  - name: an arm is stopped, the learner moves, and then the arm is disabled
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_arm_stopped{job="b", instance="1", experiment="x", arm="new"}', values: _x10 1x4 stale}
+      - {series: 'bandit_arm_stopped{job="b", instance="2", experiment="x", arm="new"}', values: _x17 1x4 stale}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - {expr: *firing, eval_time: 16m, exp_samples: [{labels: '{alertname="BanditArmStopped", job="b", experiment="x", arm="new"}', value: 1}]}
+      - {expr: *firing, eval_time: 28m, exp_samples: []}
+
+  - name: units cross over until that is mended, while others leave a stopped arm or are too few
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_crossovers_total{job="b", instance="1", experiment="broken"}', values: 0+30x20 600x70}
+      - {series: 'bandit_crossover_ratio{job="b", instance="1", experiment="broken"}', values: 0.4x90}
+      - {series: 'bandit_crossovers_total{job="b", instance="1", experiment="leaving"}', values: 0+30x90}
+      - {series: 'bandit_crossover_ratio{job="b", instance="1", experiment="leaving"}', values: 0.001x90}
+      - {series: 'bandit_crossovers_total{job="b", instance="1", experiment="small"}', values: 0 1 2x88}
+      - {series: 'bandit_crossover_ratio{job="b", instance="1", experiment="small"}', values: 0.1x90}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m, exp_samples: [{labels: '{alertname="BanditCrossovers", job="b", experiment="broken"}', value: 1}]}
+      - {expr: *firing, eval_time: 85m, exp_samples: []}
+
   - name: a flood of dead letters
     interval: 1m
     input_series:

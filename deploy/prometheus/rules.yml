@@ -17,25 +17,34 @@ groups:
         expr: sum by (namespace, job, topic) (bandit_consumer_lag_records)
       # `increase` misses what was counted before its window's first sample, as a backlog is after an outage.
       # These go from the last value before the window, or from zero if there is none or the counts were rebuilt.
+      # A count that has fallen by less than half was not rebuilt: that can happen at a hand-over.
       - record: job_stream:bandit_read_events:increase10m
         expr: |
-          last_over_time(job_stream:bandit_read_events:max[10m])
-          - last_over_time(job_stream:bandit_read_events:max[1d] offset 10m) >= 0
+          clamp_min(
+            (last_over_time(job_stream:bandit_read_events:max[10m])
+              >= last_over_time(job_stream:bandit_read_events:max[1d] offset 10m) / 2)
+            - last_over_time(job_stream:bandit_read_events:max[1d] offset 10m), 0)
           or last_over_time(job_stream:bandit_read_events:max[10m])
       - record: job_stream:bandit_accepted_events:increase10m
         expr: |
-          last_over_time(job_stream:bandit_accepted_events:max[10m])
-          - last_over_time(job_stream:bandit_accepted_events:max[1d] offset 10m) >= 0
+          clamp_min(
+            (last_over_time(job_stream:bandit_accepted_events:max[10m])
+              >= last_over_time(job_stream:bandit_accepted_events:max[1d] offset 10m) / 2)
+            - last_over_time(job_stream:bandit_accepted_events:max[1d] offset 10m), 0)
           or last_over_time(job_stream:bandit_accepted_events:max[10m])
       - record: job_stream_reason:bandit_dropped_events:increase10m
         expr: |
-          last_over_time(job_stream_reason:bandit_dropped_events:max[10m])
-          - last_over_time(job_stream_reason:bandit_dropped_events:max[1d] offset 10m) >= 0
+          clamp_min(
+            (last_over_time(job_stream_reason:bandit_dropped_events:max[10m])
+              >= last_over_time(job_stream_reason:bandit_dropped_events:max[1d] offset 10m) / 2)
+            - last_over_time(job_stream_reason:bandit_dropped_events:max[1d] offset 10m), 0)
           or last_over_time(job_stream_reason:bandit_dropped_events:max[10m])
       - record: job_stream:bandit_skipped_events:increase10m
         expr: |
-          last_over_time(job_stream:bandit_skipped_events:max[10m])
-          - last_over_time(job_stream:bandit_skipped_events:max[1d] offset 10m) >= 0
+          clamp_min(
+            (last_over_time(job_stream:bandit_skipped_events:max[10m])
+              >= last_over_time(job_stream:bandit_skipped_events:max[1d] offset 10m) / 2)
+            - last_over_time(job_stream:bandit_skipped_events:max[1d] offset 10m), 0)
           or last_over_time(job_stream:bandit_skipped_events:max[10m])
       # What was skipped is another program's traffic, so it is in no share.
       - record: job_stream:bandit_own_events:max
@@ -56,10 +65,16 @@ groups:
         expr: |
           sum by (namespace, job) (job_stream:bandit_accepted_events:increase10m{stream="clicks"})
           / (job:bandit_joinable_clicks:increase10m > 0)
-      # With no click ever read, one in a thousand is assumed, so that a wrong topic is noticed too.
+      # Clicks that joined nothing are left out: a topic of orders may go back long before the first exposure.
+      - record: job:bandit_joined_clicks:max
+        expr: |
+          sum by (namespace, job) (job_stream:bandit_own_events:max{stream="clicks"})
+          - sum by (namespace, job) (job_stream_reason:bandit_dropped_events:max{stream="clicks", reason=~"orphan|late"})
+          or sum by (namespace, job) (job_stream:bandit_own_events:max{stream="clicks"})
+      # With no such click, one in a thousand is assumed, so that a wrong topic is noticed too.
       - record: job:bandit_clicks_per_impression:ratio
         expr: |
-          sum by (namespace, job) (job_stream:bandit_own_events:max{stream="clicks"} > 0)
+          (job:bandit_joined_clicks:max > 0)
           / sum by (namespace, job) (job_stream:bandit_own_events:max{stream="impressions"} > 0)
           or 0.001 * group by (namespace, job) (job_stream:bandit_read_events:max)
 
@@ -110,11 +125,19 @@ groups:
           summary: Impressions are arriving, but clicks have stopped.
           runbook: docs/runbook.md#banditclicksstalled
 
+      # In a unit experiment, the clicks of users who are in no test wait for long and then are orphans. So the
+      # usual share is taken from the last hours, and only once the same tests have run for that long.
       - alert: BanditJoinRateFalling
         expr: |
           job:bandit_click_join:ratio10m
           < 0.8 * max by (namespace, job) (max_over_time(bandit_click_join_ratio[6h]))
           and job:bandit_joinable_clicks:increase10m > 50
+          unless max by (namespace, job) (max_over_time(bandit_unit_experiments[6h])) > 0
+          or
+          job:bandit_click_join:ratio10m < 0.5 * avg_over_time(job:bandit_click_join:ratio10m[6h])
+          and job:bandit_joinable_clicks:increase10m * avg_over_time(job:bandit_click_join:ratio10m[6h]) > 50
+          and max by (namespace, job) (max_over_time(bandit_unit_experiments[6h]))
+            == (min by (namespace, job) (min_over_time(bandit_unit_experiments[6h])) > 0)
         for: 8m # less than the 10 minutes for which a backlog shows
         labels: {severity: warning}
         annotations:
@@ -147,6 +170,25 @@ groups:
         annotations:
           summary: In {{ $labels.experiment }}, the rate of {{ $labels.arm }} has jumped implausibly.
           runbook: docs/runbook.md#banditratejump
+
+      - alert: BanditArmStopped
+        expr: max by (namespace, job, experiment, arm) (max_over_time(bandit_arm_stopped[5m])) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: A guardrail has stopped {{ $labels.arm }} in {{ $labels.experiment }}.
+          runbook: docs/runbook.md#banditarmstopped
+
+      # The ratio is since the start, so the last line lets the alert end once the cause is mended.
+      - alert: BanditCrossovers
+        expr: |
+          max by (namespace, job, experiment) (max_over_time(bandit_crossover_ratio[5m])) > 0.05
+          and max by (namespace, job, experiment) (max_over_time(bandit_crossovers_total[5m])) >= 20
+          and max by (namespace, job, experiment) (delta(bandit_crossovers_total[1h])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The units of {{ $labels.experiment }} do not stay on their arms.
+          runbook: docs/runbook.md#banditcrossovers
 
       - alert: BanditFeatureUnusable
         expr: max by (namespace, job, experiment, feature) (avg_over_time(bandit_unusable_feature_ratio[2m])) > 0.5

@@ -29,9 +29,9 @@ def test_a_banner_test_is_short_and_says_what_is_proven(printed):
     assert re.fullmatch(r"b \+\d+\.\d% \+\S+ to \+\S+ better", lines[6])
     assert lines[7] == "Cannot tell yet whether c is better or worse than a, the control."
     # An even split would have earned (0.1 + 0.2 + 0.105) / 3 of 10,000, and this earned 1,605.
-    assert re.match(
-        r"The bandit has earned more than an even split: about \+2[456]\d clicks \(\+1\d", lines[9]
-    )
+    earned = r"The bandit has earned more than an even split: about \+\d+ clicks .* interval (\S+) to (\S+)\."
+    low, high = map(int, re.fullmatch(earned, lines[9]).groups())
+    assert low < 255 < high
     assert (len(lines), err) == (10, "")
 
 

@@ -18,8 +18,15 @@ from tests.support.prometheus import CHOICES, DASHBOARD, PANELS, Prometheus, fil
 from tests.support.traffic import Send
 
 SPANS = {"step_s": 1, "scrape_s": 2, "range_s": 300}
-# The workers declare these, but the stack has no trouble, jumps or features.
-ABSENT = {"bandit_trouble", "bandit_rate_jump", "bandit_unusable_feature_ratio"}
+# The workers declare these, but the stack has no trouble, features or units.
+ABSENT = {
+    "bandit_trouble",
+    "bandit_rate_jump",
+    "bandit_unusable_feature_ratio",
+    "bandit_arm_stopped",
+    "bandit_crossover_ratio",
+    "bandit_crossovers_total",
+}
 # For each panel, what its largest value must lie between. The pages' true rates are 0.7, 0.8 and 0.9.
 SENSIBLE = {
     "Regret": (0.1, 1000),
@@ -28,6 +35,9 @@ SENSIBLE = {
     "Mean reward": (0.8, 1),
     "P(best)": (0.33, 1),
     "Policy weight": (0.33, 1),
+    "Lift over the control": (0, 100),
+    "Gain over an even split": (0.1, 1000),
+    "Reward": (10, 1e4),
     "Ready workers": (2, 2),
     "Policy version": (2, 1e6),
     "Policy age": (0, 10),
@@ -44,6 +54,8 @@ SENSIBLE = {
     "Events held by the join": (50, 1e4),
     "Memory": (5e7, 2e9),
 }
+# See tests/worker/monitoring/test_units.py.
+EMPTY = {"Stopped arms", "Watched totals", "Crossovers for each unit"}
 
 
 def check_dashboard(prometheus):
@@ -52,15 +64,14 @@ def check_dashboard(prometheus):
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", query).groups()
         choices = prometheus.get(f"label/{label}/values", **{"match[]": series})
         assert choices == [CHOICES[label]]
-    assert PANELS.keys() == SENSIBLE.keys()
-    for title, targets in PANELS.items():
+    assert PANELS.keys() == SENSIBLE.keys() | EMPTY
+    for title, (least, most) in SENSIBLE.items():
         values = []
-        for target in targets:
+        for target in PANELS[title]:
             found = prometheus.get("query", query=filled_in(target["expr"], **SPANS))["result"]
             assert found, title
             assert set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))) <= found[0]["metric"].keys()
             values += [float(each["value"][1]) for each in found]
-        least, most = SENSIBLE[title]
         assert all(map(math.isfinite, values)), (title, values)
         assert least <= max(values) <= most, (title, values)
 

@@ -17,14 +17,15 @@ from bandit_worker.worker.monitoring.follower import TopicFollower
 from bandit_worker.worker.monitoring.metrics import WorkerCollector
 from tests.support.events import T0, batch
 from tests.support.memory_log import MemoryClient
+from tests.support.results import crowded
 from tests.support.schedules import World
 from tests.support.traffic import HOUR, Send, generate
 
 AWKWARD = 'a "quoted"\\ {arm}\n'
 
 
-def scrape(process):
-    families = WorkerCollector(process.health).collect()
+def scrape(process, collector=None):
+    families = (collector or WorkerCollector(process.health)).collect()
     return {
         (each.name.removeprefix("bandit_"), *each.labels.values()): each.value
         for family in families
@@ -178,7 +179,7 @@ def test_series_are_bounded_and_small_experiments_keep_every_arm(world):
             policies, dict.fromkeys(policies, report), last_published.tally, 0
         )
         found = scrape(process)
-        assert len(found) < 70_000
+        assert len(found) < 9 * 5000 + 37 * len(sizes) + 100  # as docs/monitoring.md says
         kept = Counter(key[1] for key in found if key[0] == "policy_weight")
         assert {name: kept[name] + found["omitted_arms", name] for name in sizes} == sizes
         return kept
@@ -186,6 +187,56 @@ def test_series_are_bounded_and_small_experiments_keep_every_arm(world):
     kept = exported({"ordinary": 80} | {f"huge-{n}": 3000 for n in range(10)})
     assert (kept["ordinary"], kept["huge-0"]) == (80, 492)
     assert set(exported({str(n): 80 for n in range(1000)}).values()) == {5}
+
+
+def test_comparisons_and_watched_totals_are_bounded_and_every_experiment_shows_a_stop(world):
+    (process,) = world.processes
+    last, large = process.health.last_published, crowded()
+    policies = {f"e{n}": large.model_copy(update={"experiment": f"e{n}"}) for n in range(20)}
+    policies["small"] = crowded(4, 1, experiment="small")
+    process.health.last_published = LastPublished(policies, {}, last.tally, 0)
+    found = scrape(process)
+    lifts = Counter(key[1] for key in found if key[0] == "lift")
+    assert 1000 < sum(lifts.values()) <= 2000 >= sum(key[0] == "watched_reward" for key in found)
+    assert (lifts["small"], lifts["e0"] + found["omitted_comparisons", "e0"]) == (6, 39 * 21)
+    assert sum(key[0] == "arm_stopped" for key in found) == 20 * 10 + 1
+    names = ("lift_lower", "lift", "lift_upper", "lift_significant", "watched_clicks_total")
+    assert [found[name, "small", "metric-0", "arm-3"] for name in names] == pytest.approx(
+        [0.2, 0.3, 0.4, 1, 3]
+    )
+
+
+def test_no_counter_falls_when_an_earlier_exposure_moves_a_unit():
+    def exposures(arm, at, units):
+        return [{"unit_id": unit, "arm": arm, "timestamp": T0 + at} for unit in units]
+
+    orders = [{"unit_id": unit, "timestamp": T0 + 100} for unit in range(10)]
+    world = world_of(
+        {"x": {"attribution": "unit", "policy": "thompson"}}, exposures("a", 99, range(10)), orders
+    )
+    (process,) = world.processes
+    collector = WorkerCollector(process.health)
+
+    def after(events):
+        world.produce([Send(0, "impressions", event, 0) for event in events])
+        world.drain()
+        world.idle(6)
+        return scrape(process, collector)
+
+    before, held = after([]), after(exposures("b", 0, range(3)))
+    exact = scrape(process)
+    counters = [key for key in before if key[0].endswith(("_total", "_bucket", "_count", "_sum"))]
+    assert {key[0] for key in counters if exact[key] < before[key]} >= {
+        *("impressions_total", "clicks_total", "click_delay_seconds_bucket")
+    }
+    assert all(held[key] >= before[key] for key in counters)
+    assert (held["reward", "x", "a"], held["crossovers_total", "x"]) == (7, 3)
+    process.health.note_release()
+    assert ("impressions_total", "x", "a") not in scrape(process, collector)
+    assert after(exposures("a", 99, [10]))["impressions_total", "x", "a"] == 10
+    assert after(exposures("a", 99, range(11, 300)))["impressions_total", "x", "a"] == 297
+    # Most of them move, which is as good as starting again.
+    assert after(exposures("b", 0, range(20, 300)))["impressions_total", "x", "a"] == 17
 
 
 def test_every_experiment_gets_its_report_stored_though_they_take_turns():

@@ -7,7 +7,7 @@ import urllib.error
 import urllib.request
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.deployment import eventually
 from tests.support.events import batch
@@ -15,20 +15,6 @@ from tests.support.manual import typed
 from tests.support.traffic import Send
 
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
-
-
-@pytest.fixture
-def page(program):
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"))
-        page = browser.new_page()
-        page.errors, page.requested = [], []
-        page.on("pageerror", lambda error: page.errors.append(error))
-        page.on("console", lambda message: page.errors.append(message.text))
-        page.on("request", lambda request: page.requested.append(request.url))
-        yield page
-        browser.close()
 
 
 def send(site, experiment, results, at):

@@ -4,14 +4,13 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from heapq import nlargest
 
 from bandit_worker.cli.text import print_table, say
 from bandit_worker.core.outcomes import OUTCOMES
 from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.messages.policy import ArmPolicy, Guardrail, Policy
 from bandit_worker.messages.status import Status
-from bandit_worker.worker.monitoring.readings import UNKNOWN, Reading, caveats, readings
+from bandit_worker.worker.monitoring.readings import UNKNOWN, Reading, caveats, leading_arms, readings
 
 _MOST_ARMS, _MOST_WATCHED_ARMS, _MOST_STOPS = 20, 5, 5
 _MOST_COMPARISONS, _MOST_PLAIN_COMPARISONS = 15, 3
@@ -70,16 +69,8 @@ def _heading(policy: Policy) -> str:
     return f"{policy.experiment}: {', '.join(parts)}"
 
 
-def _leading(policy: Policy, most: int) -> list[ArmPolicy]:
-    """By weight. The control and a few stopped arms are never left out, since other lines name them."""
-    stopped = [arm.arm for arm in policy.stopped_arms[: most // 4]]
-    named = {policy.control, policy.verdict and policy.verdict.leader, *stopped}
-    arms = nlargest(most, policy.arms, key=lambda arm: (arm.arm in named, arm.weight, arm.impressions))
-    return sorted(arms, key=lambda arm: (-arm.weight, -arm.impressions))
-
-
 def _print_arms(policy: Policy) -> None:
-    arms, is_by_unit = _leading(policy, _MOST_ARMS), policy.attribution == "unit"
+    arms, is_by_unit = leading_arms(policy, _MOST_ARMS), policy.attribution == "unit"
     columns = {
         "arm": [arm.arm for arm in arms],
         "weight": [f"{arm.weight:.1%}" for arm in arms],
@@ -116,7 +107,7 @@ def _totals(values: list[float]) -> list[str]:
 
 
 def _print_watched(policy: Policy) -> None:
-    arms = _leading(policy, _MOST_WATCHED_ARMS)
+    arms = leading_arms(policy, _MOST_WATCHED_ARMS)
     rows = ([name, *_totals([arm.metrics[name].reward for arm in arms])] for name in policy.watched)
     say("")
     print_table(["watched totals", *(arm.arm for arm in arms)], *rows)

@@ -46,6 +46,7 @@ MAX_COMPARISONS = 1_000  # in one policy
 MAX_STRATA_ROWS = 1 << 18  # for one metric of one experiment, of 56 bytes each
 MAX_ARMS_IN_METRICS = 1_000
 MAX_ARMS_IN_ALL_METRICS = 5_000
+MAX_PAIRS_IN_ALL_METRICS = 2_000  # of an arm and a goal or watched metric
 
 MAX_BATCH_BYTES = 256 << 20
 MAX_KAFKA_VALUE_BYTES = 900_000  # fits Kafka's default message size

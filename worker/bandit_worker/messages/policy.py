@@ -249,7 +249,8 @@ class Policy(Versioned):
         if ratio > _ALARMING_CROSSOVER_RATIO and self.crossovers >= _ALARMING_CROSSOVERS:
             found.append(
                 f"The units of {self.experiment!r} do not stay on their arms: there are {100 * ratio:,.0f} "
-                "crossovers for each 100 units, which makes the arms look more alike than they are. Check "
-                "that every process that selects has the same `[assignments]`, and can reach it."
+                "crossovers for each 100 units, which makes the arms look more alike than they are. Unless "
+                "an arm was out of service for a while, check that every process that selects has the same "
+                "`[assignments]`, and can reach it."
             )
         return found

@@ -14,10 +14,11 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from bandit_worker.core.units import EPOCH, NEVER, SECOND, micros
-from bandit_worker.messages.policy import ArmPolicy, Policy
+from bandit_worker.messages.policy import ArmPolicy, Comparison, Policy
 from bandit_worker.messages.status import Tally
 from bandit_worker.worker.health import DURATION_EDGES_S, Health, LastPublished
-from bandit_worker.worker.monitoring.selection import arms_for_each, exported_arms
+from bandit_worker.worker.monitoring.counters import HighWaterMarks
+from bandit_worker.worker.monitoring.selection import arms_for_each, compared_arms, exported_arms
 
 _SAMPLES_BETWEEN_PAUSES, _PAUSE_S = 100, 0.0005
 _DROPPED = ("duplicate", "late", "orphan", "invalid")
@@ -25,12 +26,19 @@ _Kind = type[Gauge] | type[Counter]
 _FOR_EACH_ARM: tuple[tuple[_Kind, str, str, Callable[[ArmPolicy], float]], ...] = (
     (Gauge, "traffic_share", "The arm's share of recent impressions.", lambda arm: arm.traffic_share),
     (Gauge, "policy_weight", "The share that the published policy asks for.", lambda arm: arm.weight),
-    (Counter, "impressions_total", "Impressions accepted.", lambda arm: arm.impressions),
+    (Counter, "impressions_total", "Impressions accepted, or units.", lambda arm: arm.impressions),
     (Counter, "clicks_total", "Clicks accepted.", lambda arm: arm.clicks),
+    (Gauge, "reward", "The reward accepted so far. A correction can lower it.", lambda arm: arm.reward),
     (Gauge, "posterior_mean", "The mean reward of an impression.", lambda arm: arm.mean),
     (Gauge, "posterior_lower", "The lower end of the mean's 95% interval.", lambda arm: arm.interval[0]),
     (Gauge, "posterior_upper", "The upper end of the mean's 95% interval.", lambda arm: arm.interval[1]),
     (Gauge, "p_best", "The posterior probability of being the best arm.", lambda arm: arm.p_best),
+)
+_FOR_EACH_COMPARISON: tuple[tuple[str, str, Callable[[Comparison], float]], ...] = (
+    ("lift", "The arm against the control: 0.1 is 10% more.", lambda each: each.lift),
+    ("lift_lower", "The lower end of the lift's interval.", lambda each: each.interval[0]),
+    ("lift_upper", "The upper end of the lift's interval.", lambda each: each.interval[1]),
+    ("lift_significant", "1 while the lift's interval leaves out 0.", lambda each: each.significant),
 )
 
 
@@ -48,11 +56,13 @@ class WorkerCollector(Collector):
     """Only the worker that runs the learner has the counts, so a sum over workers doubles nothing."""
 
     def __init__(self, health: Health) -> None:
-        self._health = health
+        self._health, self._marks = health, HighWaterMarks()
         self._build = {"version": version("bandit-worker"), "python": platform.python_version()}
 
     def collect(self) -> Iterator[Metric]:
         for family in self._families():
+            if family.type in ("counter", "histogram"):
+                self._marks.hold(family)
             family.samples = _Unhurried(family.samples)
             yield family
 
@@ -70,7 +80,10 @@ class WorkerCollector(Collector):
             yield from _event_series(last_published.tally)
             yield from _experiment_series(last_published, health.clock.wall())
             yield from _unused_series(last_published.policies)
-            yield from _arm_series(list(last_published.policies.values()))
+            policies = list(last_published.policies.values())
+            yield from _unit_series(policies)
+            yield from _arm_series(policies)
+            yield from _comparison_series(policies)
 
 
 def _family(
@@ -166,6 +179,15 @@ def _experiment_series(last_published: LastPublished, now: int) -> Iterator[Metr
                 ("discounted_impressions", "Of outlying units, or of units back on a kept arm"),
             )
         },
+        ("gain", "Reward earned so far over an even split, by the posterior."): {
+            name: policy.gain.reward for name, policy in policies if policy.gain
+        },
+        **{
+            (f"gain_{end}", f"The {end} end of the gain's 95% interval."): {
+                name: policy.gain.interval[at] for name, policy in policies if policy.gain
+            }
+            for at, end in enumerate(("lower", "upper"))
+        },
         ("even_split_regret", "The estimated regret of splitting the same traffic evenly."): {
             name: report.even_split_regret for name, report in reports
         },
@@ -224,8 +246,19 @@ def _unused_series(policies: Mapping[str, Policy]) -> Iterator[Metric]:
     )
 
 
+def _unit_series(policies: list[Policy]) -> Iterator[Metric]:
+    by_unit = [policy for policy in policies if policy.attribution == "unit"]
+    yield Gauge("bandit_unit_experiments", "Experiments that attribute by unit.", len(by_unit))
+    meaning = "Exposures of a unit to another arm than its first."
+    yield _by(
+        "experiment", Counter, "crossovers_total", meaning, {p.experiment: p.crossovers for p in by_unit}
+    )
+    ratios = {each.experiment: ratio for each in by_unit if (ratio := each.crossover_ratio) is not None}
+    yield _by("experiment", Gauge, "crossover_ratio", "Crossovers for each unit of the served arms.", ratios)
+
+
 def _arm_series(policies: list[Policy]) -> Iterator[Metric]:
-    most = arms_for_each(policies)
+    most, labels = arms_for_each(policies), ["experiment", "arm"]
     chosen = {policy.experiment: exported_arms(policy, most) for policy in policies}
     omitted = {policy.experiment: len(policy.arms) - len(chosen[policy.experiment]) for policy in policies}
     yield _by("experiment", Gauge, "omitted_arms", "Arms that have no series, for lack of room.", omitted)
@@ -233,4 +266,36 @@ def _arm_series(policies: list[Policy]) -> Iterator[Metric]:
         samples = (
             ((experiment, arm.arm), value_of(arm)) for experiment, arms in chosen.items() for arm in arms
         )
-        yield _family(kind, name, meaning, ["experiment", "arm"], samples)
+        yield _family(kind, name, meaning, labels, samples)
+    stopped = (
+        ((policy.experiment, arm.arm), 1)
+        for policy in policies
+        for arm in policy.stopped_arms[: max(most, 1)]
+    )
+    yield _family(Gauge, "arm_stopped", "1 for each arm that a guardrail has stopped.", labels, stopped)
+
+
+def _comparison_series(policies: list[Policy]) -> Iterator[Metric]:
+    chosen, labels = compared_arms(policies), ["experiment", "metric", "arm"]
+    compared, omitted = [], {}
+    for policy in policies:
+        name, arms = policy.experiment, {arm.arm for arm in chosen.get(policy.experiment, ())}
+        own = [((name, each.metric, each.arm), each) for each in policy.comparisons if each.arm in arms]
+        compared += own
+        if left_out := len(policy.comparisons) - len(own):
+            omitted[name] = left_out
+    yield _by("experiment", Gauge, "omitted_comparisons", "Comparisons that have no series.", omitted)
+    for name, meaning, value_of in _FOR_EACH_COMPARISON:
+        yield _family(Gauge, name, meaning, labels, ((key, value_of(each)) for key, each in compared))
+    watched = [
+        ((name, metric, arm.arm), totals)
+        for name, arms in chosen.items()
+        for arm in arms
+        for metric, totals in arm.metrics.items()
+    ]
+    clicks, rewards = (
+        ((key, each.clicks) for key, each in watched),
+        ((key, each.reward) for key, each in watched),
+    )
+    yield _family(Counter, "watched_clicks_total", "Clicks of a watched metric accepted.", labels, clicks)
+    yield _family(Gauge, "watched_reward", "The reward of a watched metric so far.", labels, rewards)

@@ -1,9 +1,10 @@
-"""A policy's comparisons in plain words, for `status` and the status page."""
+"""What `status` and the status page tell of a policy: its leading arms, and its comparisons in words."""
 
+from heapq import nlargest
 from typing import Literal
 
 from bandit_worker.core.limits import MAX_COMPARISONS
-from bandit_worker.messages.policy import Comparison, Guardrail, Policy
+from bandit_worker.messages.policy import ArmPolicy, Comparison, Guardrail, Policy
 from bandit_worker.messages.versioned import Model
 
 Result = Literal["better", "worse", "higher", "lower", "cannot tell yet"]
@@ -22,6 +23,14 @@ class Reading(Model):
     result: Result
     guardrail: Standing | None
     """None if the metric has none."""
+
+
+def leading_arms(policy: Policy, most: int) -> list[ArmPolicy]:
+    """By weight. The control and a few stopped arms are never left out, since other lines name them."""
+    stopped = [arm.arm for arm in policy.stopped_arms[: most // 4]]
+    named = {policy.control, policy.verdict and policy.verdict.leader, *stopped}
+    arms = nlargest(most, policy.arms, key=lambda arm: (arm.arm in named, arm.weight, arm.impressions))
+    return sorted(arms, key=lambda arm: (-arm.weight, -arm.impressions))
 
 
 def readings(policy: Policy) -> list[Reading]:

@@ -3,19 +3,29 @@
 from collections.abc import Collection
 from heapq import nlargest
 
-from bandit_worker.core.limits import MAX_ARMS_IN_ALL_METRICS, MAX_ARMS_IN_METRICS
+from bandit_worker.core.limits import MAX_ARMS_IN_ALL_METRICS, MAX_ARMS_IN_METRICS, MAX_PAIRS_IN_ALL_METRICS
 from bandit_worker.messages.policy import ArmPolicy, Policy
 from bandit_worker.pipeline.learn.lifecycle import MIN_IMPRESSIONS_TO_SERVE
 
 
-def arms_for_each(policies: Collection[Policy]) -> int:
-    """The most arms that an experiment may export. Small experiments leave their room to large ones."""
-    room, sizes = MAX_ARMS_IN_ALL_METRICS, sorted(len(policy.arms) for policy in policies)
-    for done, size in enumerate(sizes):
+def _room_for_each(sizes: list[int], room: int) -> int:
+    """The most that an experiment may export. Small experiments leave their room to large ones."""
+    for done, size in enumerate(sorted(sizes)):
         if (share := room // (len(sizes) - done)) < size:
             return min(share, MAX_ARMS_IN_METRICS)
         room -= size
     return MAX_ARMS_IN_METRICS
+
+
+def arms_for_each(policies: Collection[Policy]) -> int:
+    return _room_for_each([len(policy.arms) for policy in policies], MAX_ARMS_IN_ALL_METRICS)
+
+
+def compared_arms(policies: Collection[Policy]) -> dict[str, list[ArmPolicy]]:
+    """For each experiment, the arms whose comparisons and watched totals get series."""
+    measured = [(each, 1 + len(each.watched)) for each in policies if each.comparisons or each.watched]
+    pairs = _room_for_each([len(each.arms) * metrics for each, metrics in measured], MAX_PAIRS_IN_ALL_METRICS)
+    return {each.experiment: exported_arms(each, pairs // metrics) for each, metrics in measured}
 
 
 def exported_arms(policy: Policy, most: int = MAX_ARMS_IN_METRICS) -> list[ArmPolicy]:

@@ -1,7 +1,7 @@
 // One experiment's card.
 
 import { intervalBar, regretChart, shareChart } from "./charts.js";
-import { ago, amount, brief, html, rate, share, table, whole } from "./text.js";
+import { ago, amount, brief, change, html, rate, share, table, whole } from "./text.js";
 
 const COLOURS = 8;
 const coloursByExperiment = new Map();
@@ -25,26 +25,31 @@ const figure = (title, chart, keys) =>
 const fact = (label, value, note) =>
   html("div", {}, html("dt", {}, label), html("dd", {}, value, note && html("small", {}, note)));
 
-function verdict(policy) {
+function verdict({ policy, caveats }) {
   if (!policy.has_data) return html("p", { class: "verdict" }, html("span", { class: "pill" }, "No data yet"));
   const found = policy.verdict, leader = policy.arms.find((arm) => arm.arm === found?.leader);
-  if (!leader) return null;
+  if (!leader || policy.arms.filter((arm) => arm.weight > 0).length < 2) return null;
   const part = found.expected_loss / Math.abs(leader.mean);
-  const loss = part < 1 ? `${(100 * part).toFixed(2)}%` : `${amount(found.expected_loss)} for each impression`;
+  const loss = part < 1 ? `${(100 * part).toFixed(2)}%` : `${amount(found.expected_loss)} for each ${policy.attribution}`;
   return html("p", { class: "verdict" },
     html("span", { class: `pill ${found.decided ? "good" : ""}` }, found.decided ? "Decided" : "Still learning"),
     " ", html("bdi", { class: "strong" }, leader.arm),
-    ` leads. Showing only it is expected to lose ${loss} against the best arm.`);
+    ` leads. Showing only it is expected to lose ${loss} against the best arm. ${caveats.join(" ")}`);
 }
+
+// The headings of an arm's two counts.
+const counts = (policy) =>
+  [policy.attribution === "unit" ? "Units" : "Impressions", policy.goal === "click" ? "Clicks" : `Events of ${policy.goal}`];
 
 function facts({ policy, report, impressions, clicks }) {
   const { lift } = policy, even = report?.even_split_regret;
   return html("dl", { class: "facts" },
-    fact("Impressions", whole(impressions)),
-    fact("Clicks", whole(clicks)),
+    fact(counts(policy)[0], whole(impressions)),
+    fact(counts(policy)[1], whole(clicks)),
+    policy.attribution === "unit" && fact("Crossovers", whole(policy.crossovers)),
     policy.has_data && fact("Estimated regret", brief(policy.estimated_regret),
       [policy.regret_interval?.map(brief).join(" to "), even > 0 && `even split: ${brief(even)}`].filter(Boolean).join("; ")),
-    lift && fact("Lift for each impression", amount(lift.difference), lift.interval.map(amount).join(" to ")),
+    lift && fact(`Lift for each ${policy.attribution}`, amount(lift.difference), lift.interval.map(amount).join(" to ")),
     report && fact("Windows still open", whole(report.pending_impressions)));
 }
 
@@ -65,7 +70,7 @@ function posteriors(policy, colourOf) {
   const ends = arms.filter((arm) => arm.weight > 0).flatMap((arm) => arm.interval);
   const scale = [Math.min(...ends), Math.max(...ends)];
   const value = arms[0].posterior?.family === "beta" ? rate : amount;
-  return table(["Arm", "Mean", "95% interval", "", "P(best)", "Weight", "Traffic", "Impressions", "Clicks"],
+  return table(["Arm", "Mean", "95% interval", "", "P(best)", "Weight", "Traffic", ...counts(policy)],
     arms.map((arm) => html("tr", { class: arm.weight > 0 ? "" : "quiet" },
       html("th", { scope: "row" }, key(colourOf(arm.arm), arm.arm),
         arm.status !== "serving" && [" ", html("span", { class: "pill" }, arm.status)]),
@@ -73,6 +78,14 @@ function posteriors(policy, colourOf) {
       html("td", {}, known && arm.interval.map(value).join(" to ")),
       html("td", { class: "wide" }, known && intervalBar(arm, scale, colourOf(arm.arm))),
       [share(arm.p_best), share(arm.weight), share(arm.traffic_share), whole(arm.impressions), whole(arm.clicks)]
+        .map((text) => html("td", {}, text)))));
+}
+
+function comparisonsTable({ policy, comparisons }) {
+  return table([`Against ${policy.control}`, "Metric", "Lift", "95% interval", "Result", "Guardrail"],
+    comparisons.map(({ arm, metric, lift, interval, result, guardrail }) => html("tr", { class: "comparison" },
+      html("th", { scope: "row" }, html("bdi", {}, arm)),
+      [metric, interval && change(lift), interval?.map(change).join(" to "), result, guardrail]
         .map((text) => html("td", {}, text)))));
 }
 
@@ -85,11 +98,15 @@ export function experimentCard(view, span) {
   const colourOf = colourPicker(name, Object.keys(report?.timeline.shares ?? {}));
   const hidden = view.arms - policy.arms.length;
   return card(`${policy.policy} · version ${policy.version} · published ${ago(policy.published_at)}`,
-    verdict(policy),
+    verdict(view),
+    policy.arms.filter((arm) => arm.reason).map((arm) =>
+      html("p", { class: "stop" }, html("bdi", { class: "strong" }, arm.arm), ` was stopped. ${arm.reason}`)),
     mismatch && html("p", { class: "warning" }, "Traffic does not follow the policy: ", html("bdi", {}, mismatch.arm),
       ` got ${share(mismatch.observed_share)} of it, where ${share(mismatch.expected_share)} was asked for.`),
     facts(view),
     report?.timeline.regret.length ? charts(report.timeline, span, colourOf) : null,
     posteriors(policy, colourOf),
-    hidden > 0 ? html("p", { class: "quiet" }, `and ${whole(hidden)} more arms, with no more weight than these`) : null);
+    hidden > 0 ? html("p", { class: "quiet" }, `and ${whole(hidden)} more arms`) : null,
+    view.comparisons.length ? comparisonsTable(view) : null,
+    view.more_comparisons ? html("p", { class: "quiet" }, `and ${whole(view.more_comparisons)} more comparisons`) : null);
 }

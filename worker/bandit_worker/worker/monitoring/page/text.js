@@ -22,9 +22,11 @@ const formatter = (options) => new Intl.NumberFormat("en", options).format;
 
 export const whole = formatter({ maximumFractionDigits: 0 });
 export const brief = formatter({ notation: "compact", maximumSignificantDigits: 3 });
-export const amount = formatter({ minimumSignificantDigits: 3, maximumSignificantDigits: 3 });
+const threeDigits = formatter({ minimumSignificantDigits: 3, maximumSignificantDigits: 3 });
+export const amount = (value) => (Math.abs(value) < 100 ? threeDigits : whole)(value);
 export const rate = formatter({ style: "percent", minimumSignificantDigits: 3, maximumSignificantDigits: 3 });
 export const share = formatter({ style: "percent", minimumFractionDigits: 1, maximumFractionDigits: 1 });
+export const change = formatter({ style: "percent", minimumFractionDigits: 1, maximumFractionDigits: 1, signDisplay: "always" });
 
 export function ago(time) {
   const seconds = Math.max((Date.now() - Date.parse(time)) / 1000, 0);
