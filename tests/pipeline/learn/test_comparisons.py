@@ -297,3 +297,23 @@ def test_a_lift_is_found_and_harm_is_stopped():
     scenario = Scenario(visitors=50_000, steps=15)
     assert shares(replace(scenario, lift=0.4), runs=10, seed=2).found_lift >= 0.8
     assert shares(replace(scenario, lift=0.1, harm=1), runs=10, seed=2).was_stopped >= 0.8
+
+
+def test_units_are_compared_by_their_first_exposure_whichever_is_read_first():
+    rng, units = np.random.default_rng(3), np.arange(6000)
+    arms, times = rng.choice(["a", "b"], len(units)), T0 + units / 10
+    first = {"unit_id": units, "arm": arms, "timestamp": times}
+    later = {"unit_id": units, "arm": np.where(arms == "a", "b", "a"), "timestamp": times + 100}
+    paid = np.flatnonzero(rng.random(len(units)) < np.where(arms == "a", 0.1, 0.2))
+    metrics = rng.choice(["click", "refund"], len(paid))
+    clicks = {"unit_id": paid, "timestamp": times[paid] + 110, "metric": metrics}
+    found = []
+    for one, other in ((first, later), (later, first)):
+        engine = engine_with(arms=["a", "b"], attribution="unit", watch={"refund": {}})
+        engine.process(one, clicks)
+        engine.process(other)
+        policy = engine.policy("x")
+        found.append(([(each.lift, *each.interval) for each in policy.comparisons], by_arm(engine, "metrics")))
+    assert np.array(found[0][0])[:, 0] == pytest.approx([1, 1], abs=0.4)
+    assert np.array(found[0][0]) == pytest.approx(np.array(found[1][0]))
+    assert found[0][1] == found[1][1]

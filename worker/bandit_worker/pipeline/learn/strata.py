@@ -120,7 +120,8 @@ def fold(strata: StrataState, control: int, clock: int) -> None:
         _moments(part)[:] = sums[arm, size, side]
         parts.append(part)
     folded = concatenate(parts, FOLDED)
-    folded["start"], folded["level"] = widened(folded["start"], folded["level"], clock)
+    newest = int(folded["start"].max(initial=0))
+    folded["start"], folded["level"] = widened(folded["start"], folded["level"], newest)
     strata.folded, strata.open = combine(folded, _FOLDED_SUMS).copy(), strata.open[end:].copy()
 
 
