@@ -39,7 +39,7 @@ def feed(engine, results, at=0, metric="click", reward=1, span=600, **more):
 
 
 def move_on(engine, to):
-    """Traffic of no compared arm, so that earlier blocks are folded."""
+    """Traffic of one arm alone, which compares nothing, so that earlier blocks are folded."""
     feed(engine, {"a": (0, 300)}, to, span=1)
     pass_time(engine, to + 2)
 
@@ -313,7 +313,19 @@ def test_units_are_compared_by_their_first_exposure_whichever_is_read_first():
         engine.process(one, clicks)
         engine.process(other)
         policy = engine.policy("x")
-        found.append(([(each.lift, *each.interval) for each in policy.comparisons], by_arm(engine, "metrics")))
+        found.append(
+            ([(each.lift, *each.interval) for each in policy.comparisons], by_arm(engine, "metrics"))
+        )
     assert np.array(found[0][0])[:, 0] == pytest.approx([1, 1], abs=0.4)
     assert np.array(found[0][0]) == pytest.approx(np.array(found[1][0]))
     assert found[0][1] == found[1][1]
+
+
+def test_a_reward_that_is_held_up_within_the_allowed_lateness_is_compared():
+    engine = engine_with({"allowed_lateness": "2d"}, arms=["a", "b"])
+    impressions, clicks = batch({"a": (400, 4000), "b": (800, 4000)})
+    engine.process(impressions, clicks[:400])
+    move_on(engine, 86400)
+    move_on(engine, 86500)
+    engine.process(clicks=clicks[400:])
+    assert lifts(engine)["b"].lift == pytest.approx(1, abs=0.02)

@@ -20,7 +20,7 @@ from bandit_worker.columns.kernel import (
 )
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.outcomes import OUTCOMES
-from bandit_worker.core.units import NEVER
+from bandit_worker.core.units import FOREVER, NEVER
 from bandit_worker.pipeline.formats.envelope import Format, with_columns
 from bandit_worker.pipeline.formats.shuffle import ArmNames, reward_code
 
@@ -198,6 +198,8 @@ class Evidence(msgspec.Struct, tag="evidence"):
     """The same for each metric, if there are several."""
     reached_time: int = NEVER
     """The event time up to which all input has surely been read."""
+    watermark: int = FOREVER
+    """The join accepts no earlier event. Where there is no join, the click clock alone closes windows."""
     paired: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIRED_OUTCOME))
     traces: Traces | None = None
 

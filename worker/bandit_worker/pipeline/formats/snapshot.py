@@ -31,7 +31,9 @@ ARM = table_type(
 
 # The impressions from `start` to `start + 2**level`. The earliest was at `first` and the latest at `last`.
 EPOCH = table_type("start", "level", "first", "last")
-SHARD = table_type("next_offset", "click_clock", "max_event_time", "reached_time", "lost_offsets")
+SHARD = table_type(
+    "next_offset", "click_clock", "max_event_time", "reached_time", "watermark", "lost_offsets"
+)
 # The impressions whose whole reward is in one class of size. `position` is a class too, and a dropped arm -1.
 AMOUNT = table_type(
     "epoch", "arm", "position", "is_holdout", "size", "impressions", floats=("reward", "square")

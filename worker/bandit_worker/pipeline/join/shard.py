@@ -124,6 +124,7 @@ class Shard:
             click_clock=click_clock,
             metric_clocks=metric_clocks,
             reached_time=self._inputs.reached_time,
+            watermark=self._watermark,
             max_event_time=self._inputs.max_event_time(),
             impressions=changes.impressions(),
             clicks=changes.clicks(),

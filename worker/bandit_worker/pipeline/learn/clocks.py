@@ -13,6 +13,7 @@ class EventClocks:
 
     def __init__(self, state: Snapshot) -> None:
         self._state, self._by_metric = state, dict[str, int]()
+        self._watermark = NEVER
         self._follow_metrics()
 
     @property
@@ -23,6 +24,11 @@ class EventClocks:
     def reached(self) -> int:
         """The time up to which all input has surely been read. Unlike `now`, it never falls back."""
         return int(self._state.shards["reached_time"].min())
+
+    @property
+    def watermark(self) -> int:
+        """No shard accepts an earlier event."""
+        return self._watermark
 
     def of(self, metric: str) -> int:
         """The time up to which that metric's clicks have arrived."""
@@ -45,12 +51,14 @@ class EventClocks:
             if time > times[at] or (evidence.is_input_complete and time > NEVER):
                 times[at] = time
         shards["reached_time"][at] = max(shards["reached_time"][at], evidence.reached_time)
+        shards["watermark"][at] = evidence.watermark
 
     def advance(self) -> tuple[int, int] | None:
         """If any clock moved, returns the earlier times of the slowest click clock and of `now`."""
         state, before = self._state, (self._state.click_clock, self.now, self._by_metric)
         state.click_clock = int(state.shards["click_clock"].min())
         state.max_event_time = int(state.shards["max_event_time"].max())
+        self._watermark = int(state.shards["watermark"].min())
         self._follow_metrics()
         if before == (state.click_clock, self.now, self._by_metric):
             return None

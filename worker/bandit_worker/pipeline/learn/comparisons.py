@@ -13,9 +13,9 @@ from bandit_worker.core.units import NEVER, micros
 from bandit_worker.messages.policy import Comparison
 from bandit_worker.pipeline.formats.shuffle import DISCOUNTED, HOLDOUT, KEPT, reward_code, watched_codes
 from bandit_worker.pipeline.formats.snapshot import ExperimentState, MetricState
-from bandit_worker.pipeline.learn import history, lifecycle, strata
+from bandit_worker.pipeline.learn import lifecycle, strata
 from bandit_worker.pipeline.learn.capping import common_cap
-from bandit_worker.pipeline.learn.epochs import settled_time
+from bandit_worker.pipeline.learn.clocks import EventClocks
 
 Clocks = Callable[[str], int]
 """For a metric, the time up to which its clicks have been read."""
@@ -86,12 +86,11 @@ def add(
         strata.add_cells(metric.strata, *shown, *clicks, *flags, has_amounts=kind != "bernoulli")
 
 
-def fold(state: ExperimentState, settings: ExperimentConfig, clocks: Clocks) -> None:
+def fold(state: ExperimentState, settings: ExperimentConfig, clocks: EventClocks) -> None:
     for name, metric in state.metrics.items():
-        if metric.strata and strata.has_block_to_fold(metric.strata, clock := clocks(name)):
-            past = state.history  # the clock may stand on misdated rows, and folding cannot be undone
-            settled = settled_time(past.epochs["start"], history.impressions_by_epoch(past), clock)
-            strata.fold(metric.strata, state.names.index(settings.control_arm or ""), settled)
+        closed = min(clocks.of(name), clocks.watermark)
+        if metric.strata and strata.has_block_to_fold(metric.strata, closed):
+            strata.fold(metric.strata, state.names.index(settings.control_arm or ""), closed)
 
 
 def lifts(state: ExperimentState, settings: ExperimentConfig, name: str, clock: int) -> Floats | None:

@@ -15,6 +15,7 @@ from bandit_worker.pipeline.formats.snapshot import ARM, ExperimentState, Stop
 from bandit_worker.pipeline.learn import comparisons, context_model, exclusion, guardrails, history, lifecycle
 from bandit_worker.pipeline.learn.capping import Capped, apply_cap
 from bandit_worker.pipeline.learn.cells import Cells
+from bandit_worker.pipeline.learn.clocks import EventClocks
 from bandit_worker.pipeline.learn.context_model import ContextLearner
 from bandit_worker.pipeline.learn.delay import DelayDistribution
 from bandit_worker.pipeline.learn.epochs import extents, settled_time
@@ -141,10 +142,10 @@ class Experiment:
         settings, past = self.settings, self.state.history
         return apply_cap(past, settings.cap, settings.is_by_unit) if settings else apply_cap(past, "auto")
 
-    def add(self, cells: Cells, now: int, clocks: comparisons.Clocks, spare_arms: int) -> tuple[int, Samples]:
+    def add(self, cells: Cells, clocks: EventClocks, spare_arms: int) -> tuple[int, Samples]:
         """Returns how many events found no room in the totals, and the samples for `learn_contexts`."""
         columns, untracked = self._make_room(cells, spare_arms)
-        arms = self.state.arms
+        arms, now = self.state.arms, clocks.now
         impressions, shown = cells.impressions, columns[cells.impression_arms]
         clicks, clicked = cells.clicks, columns[cells.click_arms]
         if not _set_keys(arms, columns, cells.keys):

@@ -57,7 +57,7 @@ def configure_record(config: Config, revision: int) -> Configure:
 
 def _empty_snapshot(shards: int) -> Snapshot:
     counts = np.zeros((2, len(OUTCOMES)), np.int64)
-    table = np.array([(0, NEVER, NEVER, NEVER, 0)] * shards, SHARD)
+    table = np.array([(0, NEVER, NEVER, NEVER, NEVER, 0)] * shards, SHARD)
     return Snapshot(0, 0, Configure(NEVER, {}), table, counts, 0, NEVER, NEVER, {})
 
 
@@ -265,7 +265,7 @@ class Learner:
     def hand_over(self, shards: int) -> Snapshot:
         """A snapshot from which a new learner, with an empty log and that many shards, goes on from here."""
         state = self.snapshot()
-        table = np.array([(0, state.click_clock, state.max_event_time, NEVER, 0)] * shards, SHARD)
+        table = np.array([(0, state.click_clock, state.max_event_time, NEVER, NEVER, 0)] * shards, SHARD)
         clocks = self._clocks.for_new_shards(shards)
         return replace(state, offset=0, version_base=0, shards=table, metric_clocks=clocks)
 
@@ -377,7 +377,7 @@ class Learner:
                 over - len(set(cells.names) & set(experiment.state.names)), name
             )
         spare_arms, arms_before = max(MAX_ARMS_IN_ALL - experiments.arms, 0), len(experiment)
-        untracked, samples = experiment.add(cells, state.max_event_time, self.click_clock, spare_arms)
+        untracked, samples = experiment.add(cells, self._clocks, spare_arms)
         if len(samples.rows):
             self.in_isolation(
                 name, partial(experiment.learn_contexts, samples, state.max_event_time, self.click_clock)

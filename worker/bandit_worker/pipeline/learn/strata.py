@@ -166,8 +166,8 @@ def exclude(strata: StrataState, since: int, until: int) -> None:
 
 
 def _first_open(strata: StrataState, clock: int) -> int:
-    """As a slot. One more block stays open for rewards that were held up on their way."""
-    return ((clock - strata.window >> BLOCK_LEVEL) - 1) << _BLOCK_SHIFT
+    """The first slot of the first block that has an open window."""
+    return (clock - strata.window) >> BLOCK_LEVEL << _BLOCK_SHIFT
 
 
 def _moments(rows: Table) -> Floats:
