@@ -30,7 +30,7 @@ def test_the_rows_sum_to_what_the_oracle_says(tmp_path, monkeypatch, lateness):
     replaying.Replay(config, source, print, collector, learns=False).run()
     withdrawn = sum((each["opened"] < 0).sum() for each in collector.ledger._windows)
     assert withdrawn
-    (rows, clicks), expected = collector.finish(None), unit_oracle(*events)
+    (rows, clicks), (expected, _) = collector.finish(None), unit_oracle(*events)
 
     arms, crossovers, watched = {}, Counter(), Counter()
     for key, own in rows.group_by("experiment", "arm"):
@@ -38,9 +38,10 @@ def test_the_rows_sum_to_what_the_oracle_says(tmp_path, monkeypatch, lateness):
         for metric in ("purchase", "complaint"):
             is_watched = metric in UNIT_EXPERIMENTS[key[0]].get("watch", {})
             assert own[f"watch.{metric}"].null_count() == (0 if is_watched else len(own))
-            watched[*key, metric] = own[f"watch.{metric}"].sum()
+            watched[*key, metric, "reward"] = own[f"watch.{metric}"].sum()
     assert arms == {key: (count, reward) for key, (count, _, reward) in expected["arms"].items()}
-    assert (crossovers, watched) == (expected["crossovers"], Counter(expected["watched"]))
+    assert crossovers == Counter(expected["crossovers"])
+    assert watched == Counter({key: each for key, each in expected["watched"].items() if key[-1] == "reward"})
     assert len(clicks) == sum(count for _, count, _ in expected["arms"].values())
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate, kernel
 from bandit_worker.columns.memory import prefetch
+from bandit_worker.columns.pages import zeros_apart
 from bandit_worker.core.units import FOREVER
 from bandit_worker.pipeline.join.entries import LOOK_AHEAD
 
@@ -69,9 +70,9 @@ class Buffer:
 
     def _refill(self, rows: Table, more: int) -> None:
         capacity = 2 * (len(rows) + more) + 64
-        self.table, self._times = np.empty(capacity, rows.dtype), np.empty(capacity, np.int64)
-        self._heads = np.full(1 << (_BUCKETS_PER_ROW * capacity // 2).bit_length(), -1, np.int32)
-        self._links = np.empty(capacity, np.int32)
+        self.table, self._times = zeros_apart(capacity, rows.dtype), zeros_apart(capacity, np.int64)
+        self._heads = zeros_apart(1 << (_BUCKETS_PER_ROW * capacity // 2).bit_length(), np.int32)
+        self._heads[:], self._links = -1, zeros_apart(capacity, np.int32)
         self._used = self._held = 0
         self._earliest = FOREVER
         self._append(rows)

@@ -201,7 +201,8 @@ class UnitJoin:
         """Credit the clicks `found` in the journal to those of their windows that are at `places`."""
         self._postponed.charge(clicks := self._clicks.table.take(found))
         before, (which, hosts) = _outcomes(clicks), _listed(windows.list_open, step, clicks)
-        if (is_wanted := np.isin(hosts, places, kind="sort")).any():
+        wanted = np.sort(places)
+        if (is_wanted := wanted.take(wanted.searchsorted(hosts), mode="clip") == hosts).any():
             _credit(target, clicks, which[is_wanted], step.memory.entries["id_low"][hosts[is_wanted]], sign)
             self._clicks.edit(found, **{name: clicks[name] for name in _TALLIES})
             self._count(step, clicks, before, _outcomes(clicks))

@@ -12,10 +12,10 @@ from bandit_worker.pipeline.join.memory import Memory
 # What became of a click. The other fields are its impression's, and are 0 unless that `is_found`.
 DECISION = table_type("outcome", "is_found", "time", "arm", "window")
 # Credits with the same `impression`, code and `click` make up one reward.
-CREDIT = table_type("impression", "reward_code", "is_watched", "click", "time", floats=("reward",))
+CREDIT = table_type("impression", "reward_code", "is_watched", "click", "time", "clicks", floats=("reward",))
 # Something that happened to a unit's window: it was `opened` (1) or withdrawn (-1), or had a crossover.
 _WINDOW_EVENT = table_type("impression", "opened", "crossovers")
-_NET = np.array([GREATEST, SUM_FLOATS])
+_NET = np.array([GREATEST, SUM, SUM_FLOATS])
 
 
 def impression_keys(rows: Table, arms: Ints) -> Ints:
@@ -83,14 +83,21 @@ class Ledger:
             clicks["click_id"], clicks["click_id"], clicks["time"] ^ clicks["reward"].view(np.int64)
         )
         credits["click"] = np.where(cells["reward_code"] & KIND_BITS == BERNOULLI, 0, ids)
-        credits["time"], credits["reward"] = clicks["time"], cells["reward"]
+        credits["time"], credits["clicks"], credits["reward"] = (
+            clicks["time"],
+            cells["clicks"],
+            cells["reward"],
+        )
         self._credits.append(credits)
         self._has_corrections |= bool(cells["corrections"].any())
 
     def credits(self) -> Table:
         """A corrected click has its last amount, at the time when that was known."""
         credits = concatenate(self._credits, CREDIT)
-        return combine(credits.copy(), _NET) if self._has_corrections else credits
+        if not self._has_corrections:
+            return credits
+        credits = combine(credits.copy(), _NET)
+        return credits.compress(credits["clicks"] > 0)  # the others were withdrawn with their windows
 
     def _note_window_events(self, keys: Ints, opened: int, crossovers: int) -> None:
         self._windows.append(events := np.empty(len(keys), _WINDOW_EVENT))
