@@ -116,7 +116,8 @@ class Rig:
 
 class Group:
     def __init__(self, store: KafkaStore, config: Path) -> None:
-        self._store, self._config, self.kafka = store, config, Config.load(config).kafka
+        self._store, self._config, self.config = store, config, Config.load(config)
+        self.kafka = self.config.kafka
         self.workers: list[psutil.Popen] = []
 
     def start(self, workers=1, cores=CORES[-1:]) -> None:
@@ -174,7 +175,7 @@ class Group:
         published = Published(self._store, self.kafka.policies_topic).highest.values()
         return [Policy.model_validate_json(each.value) for each in published]
 
-    def check_totals(self, workload: Workload) -> None:
+    def check_totals(self, workload: Workload, earlier: Counter | None = None) -> None:
         totals = Counter(
             {
                 (policy.experiment, arm.arm, total): getattr(arm, total)
@@ -183,7 +184,7 @@ class Group:
                 for total in ("impressions", "clicks")
             }
         )
-        if totals != workload.totals():
+        if totals != workload.totals() + Counter(earlier):
             raise RuntimeError("The arms' totals are not exact.")
 
     def _members(self) -> set[str]:

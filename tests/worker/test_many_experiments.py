@@ -18,13 +18,13 @@ class Site:
         self.world = world = World(0, Config.from_table(self.table), shards=1)
         world.cluster.sizes |= {"impressions": 1, "clicks": 1}
         self.process, self.rounds = world.start(), 0
-        assess = Learner.assessment
+        publish = Learner.publication
 
-        def slowly(learner, name):
+        def slowly(*arguments):
             world.seconds += 0.01
-            return assess(learner, name)
+            return publish(*arguments)
 
-        monkeypatch.setattr(Learner, "assessment", slowly)
+        monkeypatch.setattr(Learner, "publication", slowly)
         self.run_until(lambda: self.process.health.last_published)
 
     def send(self, shown, clicked=()):

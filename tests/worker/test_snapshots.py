@@ -78,3 +78,16 @@ def test_a_message_in_fragments_survives_other_writers_and_a_restart_in_its_midd
     restarted = SnapshotStore(MemoryClient(cluster, "group").log, HOME, INPUT)
     restarted.load()
     assert read(restarted, rest) == [large]
+
+
+def test_a_snapshot_in_sections_counts_only_once_it_is_whole():
+    cluster, _, (one, other) = stores()
+    save(one, b"whole at 10", 10)
+    one._place.offset = 50
+    draft = one.draft()
+    one.save_section(draft, [b"a", b"b"], is_last=False)
+    assert (load(cluster), cluster.trimmed[INPUT]) == ([b"whole at 10"], 10)
+    save(other, b"whole at 20", 20)
+    one._place.offset = 70
+    one.save_section(draft, [b"c"], is_last=True)
+    assert (load(cluster), cluster.trimmed[INPUT], one.unsaved) == ([b"a", b"b", b"c"], 50, 20)

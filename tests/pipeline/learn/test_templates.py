@@ -4,6 +4,7 @@ import pytest
 
 from bandit_worker import Config, Engine
 from bandit_worker.core.errors import ConfigError, NoPolicyError
+from bandit_worker.pipeline.formats.gradual import decode_snapshot
 from bandit_worker.pipeline.formats.snapshot import SNAPSHOT
 from bandit_worker.pipeline.ingest import experiments as ingest_experiments
 from bandit_worker.pipeline.learn import experiments
@@ -126,3 +127,23 @@ def test_a_flood_of_names_is_bounded_and_real_experiments_stay_and_start(monkeyp
 def test_only_a_template_has_a_time_to_archive_after():
     with pytest.raises(ConfigError, match="is for a template"):
         config_of({"x": {"archive_after": "1d"}})
+
+
+def test_a_gradual_snapshot_is_of_its_first_moment_whatever_happens_meanwhile():
+    table = {"experiments": {"a-*": {}}}
+    engine = Engine(Config.from_table(table))
+
+    def show(names, number):
+        shown = [{"impression_id": f"{name}{number}", "experiment": name, "arm": number} for name in names]
+        engine.process([each | {"timestamp": 1_700_000_000 + number} for each in shown])
+
+    show([f"a-{n}" for n in range(6)], 0)
+    learner = engine._driver.learner
+    expected, snapshot = SNAPSHOT.encode(learner.snapshot()), learner.gradual_snapshot()
+    messages = snapshot.take(1) + snapshot.take(1)
+    show(["a-0", "a-5", "a-new"], 1)
+    engine.control("a-1", "archive")
+    engine.configure(Config.from_table({"experiments": {"a-*": {}, "a-2": {"arms": ["x", "y"]}}}))
+    while not snapshot.is_taken:
+        messages += snapshot.take(1)
+    assert SNAPSHOT.encode(decode_snapshot(messages)) == expected != SNAPSHOT.encode(learner.snapshot())

@@ -17,13 +17,13 @@ from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.report import Report
 from bandit_worker.messages.status import Trouble
 from bandit_worker.pipeline.formats.evidence import EVIDENCE, Tick, TroubleReport
+from bandit_worker.pipeline.formats.gradual import GradualSnapshot, decode_snapshot
 from bandit_worker.pipeline.formats.manifest import TALLY_KEY
-from bandit_worker.pipeline.formats.snapshot import SNAPSHOT
 from bandit_worker.pipeline.learn.learner import Learner
 from bandit_worker.worker.health import LastPublished
 from bandit_worker.worker.publication_queue import PublicationQueue
 from bandit_worker.worker.reporter import Reporter
-from bandit_worker.worker.snapshots import SnapshotStore
+from bandit_worker.worker.snapshots import Draft, SnapshotStore
 
 logger = logging.getLogger(__name__)
 
@@ -33,18 +33,18 @@ _URGENT_SLICE_S, _OTHER_SLICE_S = 0.1, 0.04
 # all may take a twentieth, since reading on is the quickest way to a policy that is up to date.
 _REST_OVER_URGENT_WORK, _REST_OVER_OTHER_WORK, _REST_OVER_WORK_IN_BACKLOG = 1, 4, 19
 _LEAST_WORK_FOR_EXPERIMENT_S = 0.001
+SECTION_BYTES = 8 << 20
+_REST_OVER_SAVING, _MOST_REST_S = 19, 30  # a restart must learn again all that came since
 TROUBLE_REPORT_INTERVAL_S = 30
 
 
 class LearnTask:
-    is_worth_saving = True
-
     def __init__(self, config: Config, log: Log, clock: Clock, shards: int) -> None:
         self._config, self._log, self._clock = config, log, clock
         kafka = config.kafka
         self._evidence = Partition(kafka.evidence_topic, 0)
         self.snapshots = SnapshotStore(log, Partition(kafka.snapshots_topic, 0), self._evidence)
-        self.learner = Learner(shards, *map(SNAPSHOT.decode, self.snapshots.load()))
+        self.learner = Learner(shards, decode_snapshot(self.snapshots.load()))
         self.learner.allow_policies_of(config)
         self._trouble_reports: dict[str, tuple[float, list[Trouble]]] = {}
         self._policies = Published(log.store, kafka.policies_topic)
@@ -58,6 +58,8 @@ class LearnTask:
         self._version: int | None = None
         """Of the last tick, if that was this worker's. Each experiment is published once under it."""
         self._published_offset = self._current_from = self._backlog_end = 0
+        self._saving: tuple[GradualSnapshot, Draft] | None = None
+        self._saving_s = self._next_save_s = 0.0
         self._author = uuid4().hex
         self._is_tick_wanted, self._is_tick_pending = True, False
         self._next_tick_s = self._ticked_s = self._rested_s = clock.seconds()
@@ -73,6 +75,10 @@ class LearnTask:
     def has_more(self) -> bool:
         """Whether `publish_more` has work that should not wait."""
         return self._may_go_on and (self._queue.has_urgent or self._is_catching_up)
+
+    @property
+    def is_worth_saving(self) -> bool:
+        return self._saving is None and self._clock.seconds() >= self._next_save_s
 
     def resume(self) -> None:
         """Call after a rebalance, during which another worker may have had the evidence for a while."""
@@ -147,7 +153,24 @@ class LearnTask:
             self._is_tick_wanted = True
 
     def save(self) -> None:
-        self.snapshots.save(SNAPSHOT.encode(self.learner.snapshot()))
+        """Begins a snapshot. A large one is finished by `save_more`."""
+        self._saving, self._saving_s = (self.learner.gradual_snapshot(), self.snapshots.draft()), 0.0
+        self.save_more()
+
+    def save_more(self) -> bool:
+        """Writes one section, and returns whether more are left."""
+        if self._saving is None:
+            return False
+        (snapshot, draft), started_s = self._saving, self._clock.seconds()
+        messages = snapshot.take(SECTION_BYTES)
+        self.snapshots.save_section(draft, messages, is_last=snapshot.is_taken)
+        self._saving_s += self._clock.seconds() - started_s
+        if snapshot.is_taken:
+            self._saving, self._next_save_s = (
+                None,
+                started_s + min(_REST_OVER_SAVING * self._saving_s, _MOST_REST_S),
+            )
+        return self._saving is not None
 
     @property
     def _may_go_on(self) -> bool:

@@ -121,6 +121,8 @@ class Worker:
         for task in self._stateful().values():
             if task.snapshots.unsaved:
                 task.save()
+        while self._learn and self._learn.save_more():
+            pass
 
     def _stateful(self) -> dict[Partition, JoinTask | LearnTask]:
         return {**self._joins, **({self._evidence: self._learn} if self._learn else {})}
@@ -243,6 +245,8 @@ class Worker:
             self._announce_config(max(self._clock.wall(), in_force.revision))
 
     def _save_one(self) -> None:
+        if self._learn:
+            self._learn.save_more()
         for partition, task in self._stateful().items():
             is_due = self._clock.seconds() >= self._saved_s[partition] + _SAVE_INTERVAL_S
             if is_due and task.snapshots.unsaved and task.is_worth_saving:

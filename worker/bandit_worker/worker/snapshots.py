@@ -7,7 +7,9 @@ that reaches furthest, and only what that covers is deleted.
 """
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -32,6 +34,7 @@ class _Piece(msgspec.Struct):
     snapshot_id: bytes
     position: _Position
     count: int
+    """Of all the snapshot's pieces. 0 in a section that is not the last."""
     data: bytes
     index: int | None = None
     """A write that was thought lost may land after later ones. Version 1 did not say."""
@@ -39,11 +42,14 @@ class _Piece(msgspec.Struct):
     """The snapshot holds what changed from this offset on. None if it is whole."""
     has_place: bool = True
     """Whether the pieces together hold a `_Content`, and not the stage's state alone."""
+    section: int = 0
+    """A large snapshot is written in several, between other work. Each holds a `_Content`."""
 
 
 class _Content(msgspec.Struct, array_like=True):
     place: Reassembly
     state: bytes
+    more: list[bytes] = []
 
 
 def _from_version_1(piece: _Piece) -> None:
@@ -57,18 +63,51 @@ _PIECE = Format[_Piece]("stored state", _Piece, _from_version_1)
 class _Snapshot:
     first_offset: int
     header: _Piece
-    data: dict[int, bytes] = field(default_factory=dict)
-    """Of each piece read, by index. They are empty unless it is being loaded."""
+    data: dict[tuple[int, int], bytes] = field(default_factory=dict)
+    """Of each piece read, by section and index. They are empty unless it is being loaded."""
 
     def forget_data(self) -> None:
         self.data = dict.fromkeys(self.data, b"")
 
-    def open(self) -> _Content:
-        data = zstandard.decompress(b"".join(self.data[index] for index in range(self.header.count)))
-        self.forget_data()
-        if self.header.has_place:
-            return msgspec.msgpack.decode(data, type=_Content)
-        return _Content(Reassembly(self.header.position.needs_from), data)
+    def open(self) -> Iterator[_Content]:
+        for _, places in groupby(sorted(self.data), key=lambda place: place[0]):
+            data = zstandard.decompress(b"".join(map(self._take, places)))
+            if self.header.has_place:
+                yield msgspec.msgpack.decode(data, type=_Content)
+            else:
+                yield _Content(Reassembly(self.header.position.needs_from), data)
+
+    def _take(self, place: tuple[int, int]) -> bytes:
+        data, self.data[place] = self.data[place], b""
+        return data
+
+
+class Draft:
+    """A snapshot that is being written. No reader takes it until its last section is there."""
+
+    def __init__(self, place: Reassembly, since: int | None = None) -> None:
+        self.place, self._since, self._id = deepcopy(place), since, uuid4().bytes
+        self._sections = self._pieces = 0
+
+    def write(
+        self, writer: Writer, home: Partition, messages: list[bytes], is_last: bool = True
+    ) -> list[_Piece]:
+        """Makes one section durable."""
+        content = _Content(self.place, messages[0], messages[1:])
+        # A negative level skips entropy coding, which is slow and gains little on the join's hashes.
+        data = zstandard.compress(msgspec.msgpack.encode(content), level=-1)
+        chunks = [data[at : at + MAX_KAFKA_VALUE_BYTES] for at in range(0, len(data), MAX_KAFKA_VALUE_BYTES)]
+        self._pieces += len(chunks)
+        head = self._id, _Position(self.place.offset, self.place.offset), self._pieces if is_last else 0
+        pieces = [
+            _Piece(*head, chunk, index, self._since, section=self._sections)
+            for index, chunk in enumerate(chunks)
+        ]
+        self._sections += 1
+        for piece in pieces:
+            writer.send(home, _PIECE.encode(piece))
+        writer.flush()
+        return pieces
 
 
 class SnapshotStore:
@@ -91,7 +130,7 @@ class SnapshotStore:
         return max(self.offset - self._saved_offset, 0)
 
     def load(self) -> list[bytes]:
-        """A whole snapshot and its changes. Raises `StateError` unless the input goes on from them."""
+        """A snapshot's messages and its changes. Raises `StateError` unless the input goes on from them."""
         # In this order, since another worker may be trimming up to a snapshot that it just wrote.
         start = self._log.store.starts([self._input])[self._input]
         self._read(keeps_data=True)
@@ -104,11 +143,11 @@ class SnapshotStore:
                 f"{self._input.partition}) or {self._home.topic}, so its counts cannot be exact. Nothing "
                 "else may delete from the internal topics. Rebuild from the input under a new kafka.group."
             )
-        states, self._saved_offset = [], position.reached
+        states, self._saved_offset = list[bytes](), position.reached
         for stored in chain:
-            content = stored.open()
-            self._place = content.place
-            states.append(content.state)
+            for content in stored.open():
+                self._place = content.place
+                states += content.state, *content.more
         for stored in self._known.values():
             stored.forget_data()
         return states
@@ -127,14 +166,22 @@ class SnapshotStore:
 
     def save(self, state: bytes, is_whole: bool = True) -> None:
         """Otherwise it holds the changes since the last one that was saved or loaded."""
+        self.save_section(self.draft(is_whole), [state], is_last=True)
+
+    def draft(self, is_whole: bool = True) -> Draft:
+        """For the state as it is now."""
+        return Draft(self._place, None if is_whole else self._saved_offset)
+
+    def save_section(self, draft: Draft, messages: list[bytes], is_last: bool) -> None:
         # 1. Make the snapshot durable.
-        since = None if is_whole else self._saved_offset
-        written = write_snapshot(self._log.writer, self._home, state, self._place, since)
-        self._saved_offset = self.offset
-        # 2. Find the furthest chain, which need not end with this one.
+        written = draft.write(self._log.writer, self._home, messages, is_last)
         if self._log.store.ends([self._home])[self._home] == self._read_to + len(written):
             for piece in written:  # nobody else has written, so there is no need to read these back
                 self._note(self._read_to, piece, keeps_data=False)
+        if not is_last:
+            return
+        self._saved_offset = draft.place.offset
+        # 2. Find the furthest chain, which need not end with this one.
         self._read(keeps_data=False)
         if chain := self._chain():
             # 3. Delete what it makes needless. A further one may still be on its way: keep its pieces.
@@ -162,7 +209,8 @@ class SnapshotStore:
     def _note(self, offset: int, piece: _Piece, keeps_data: bool) -> None:
         data, piece.data, self._read_to = piece.data if keeps_data else b"", b"", offset + 1
         stored = self._known.setdefault(piece.snapshot_id, _Snapshot(offset, piece))
-        stored.data[len(stored.data) if piece.index is None else piece.index] = data
+        stored.data[piece.section, len(stored.data) if piece.index is None else piece.index] = data
+        stored.header.count = max(stored.header.count, piece.count)
 
     def _chain(self) -> list[_Snapshot]:
         complete = [each for each in self._known.values() if len(each.data) == each.header.count]
@@ -177,20 +225,3 @@ class SnapshotStore:
             if since <= chain[-1].header.position.needs_from < each.header.position.reached:
                 chain.append(each)
         return chain
-
-
-def write_snapshot(
-    writer: Writer, home: Partition, state: bytes, place: Reassembly, since: int | None = None
-) -> list[_Piece]:
-    # A negative level skips entropy coding, which is slow and gains little on the join's hashes.
-    data = zstandard.compress(msgspec.msgpack.encode(_Content(place, state)), level=-1)
-    starts, snapshot_id = range(0, len(data), MAX_KAFKA_VALUE_BYTES), uuid4().bytes
-    position = _Position(place.offset, place.offset)
-    pieces = [
-        _Piece(snapshot_id, position, len(starts), data[start : start + MAX_KAFKA_VALUE_BYTES], index, since)
-        for index, start in enumerate(starts)
-    ]
-    for piece in pieces:
-        writer.send(home, _PIECE.encode(piece))
-    writer.flush()
-    return pieces

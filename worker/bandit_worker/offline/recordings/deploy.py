@@ -8,6 +8,7 @@ from bandit_worker.log.ports import Commit, Partition
 from bandit_worker.offline.recordings.metadata import Metadata
 from bandit_worker.offline.recordings.readers.topics import partitions_of, topic_spans
 from bandit_worker.offline.replay import Replay
+from bandit_worker.pipeline.driver import Driver
 from bandit_worker.pipeline.formats.checkpoint import CHECKPOINT
 from bandit_worker.pipeline.formats.fragments import Reassembly
 from bandit_worker.pipeline.formats.inputs import input_id_of, topic_ids
@@ -15,7 +16,7 @@ from bandit_worker.pipeline.formats.manifest import MANIFEST_KEY
 from bandit_worker.pipeline.formats.snapshot import SNAPSHOT
 from bandit_worker.pipeline.ingest.watermark import PartitionWatermark
 from bandit_worker.worker.lineage import manifest_of
-from bandit_worker.worker.snapshots import write_snapshot
+from bandit_worker.worker.snapshots import Draft
 from bandit_worker.worker.startup import prepare_cluster
 
 
@@ -29,10 +30,14 @@ def check_deployable(config: Config, metadata: Metadata) -> None:
 
 def deploy_replay(replay: Replay) -> bool:
     """Returns whether the workers will go on from the replay's offsets, and not from the topics' start."""
-    config, kafka, driver = replay.config, replay.config.kafka, replay.driver
+    return deploy_state(replay.config, replay.driver, replay.recording.metadata)
+
+
+def deploy_state(config: Config, driver: Driver, metadata: Metadata | None = None) -> bool:
+    kafka = config.kafka
     with KafkaStore(kafka) as store, KafkaWriter(kafka) as writer:
         _refuse_used_group(store)
-        continues = _continues_topics(config, store, replay.recording.metadata)
+        continues = metadata is not None and _continues_topics(config, store, metadata)
         prepare_cluster(store, config.source_topics)
         topics = store.topics((*kafka.all_topics, *config.source_topics))
         manifest = manifest_of(kafka, topics, config.source_topics)
@@ -51,7 +56,7 @@ def deploy_replay(replay: Replay) -> bool:
             *map(CHECKPOINT.encode, driver.shard.hand_over(manifest.shards, keeps_inputs=continues)),
         ]
         for number, state in enumerate(states):
-            write_snapshot(writer, Partition(kafka.snapshots_topic, number), state, Reassembly())
+            Draft(Reassembly()).write(writer, Partition(kafka.snapshots_topic, number), [state])
         # 3. The manifest, which says that the state is whole.
         writer.publish(kafka.status_topic, manifest.model_dump_json().encode(), MANIFEST_KEY)
         writer.flush()

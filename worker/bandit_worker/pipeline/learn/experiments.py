@@ -11,6 +11,7 @@ from bandit_worker.config.templates import ARCHIVE_AFTER, is_template, table_of
 from bandit_worker.core.limits import MAX_EXPERIMENTS, MAX_REPLACED_EXPERIMENTS
 from bandit_worker.core.units import NEVER, micros
 from bandit_worker.messages.problems import describe_problems
+from bandit_worker.pipeline.formats.gradual import GradualSnapshot
 from bandit_worker.pipeline.formats.snapshot import ExperimentState
 from bandit_worker.pipeline.learn.clocks import EventClocks
 from bandit_worker.pipeline.learn.experiment import Experiment
@@ -31,6 +32,7 @@ class LiveExperiments(Mapping[str, Experiment]):
         self._unproven: dict[str, int] = {}  # their impressions
         self.arms = sum(map(len, self._by_name.values()))
         """Of all experiments."""
+        self.saving: GradualSnapshot | None = None
         self.guarded: set[str] = set()
         self.failures: dict[str, str] = {}
         """Why an experiment has no new policy."""
@@ -42,6 +44,9 @@ class LiveExperiments(Mapping[str, Experiment]):
         """Those that had to make room, since the caller last emptied this."""
 
     def __getitem__(self, name: str) -> Experiment:
+        """The only way to an experiment that may be changed."""
+        if self.saving:
+            self.saving.preserve(name)
         return self._by_name[name]
 
     def __contains__(self, name: object) -> bool:
@@ -165,7 +170,9 @@ class LiveExperiments(Mapping[str, Experiment]):
         return self._tables.get(name) or self._tables.get(table_of(name, self._templates) or "")
 
     def _configure(self, name: str) -> None:
-        experiment, stored = self._by_name.setdefault(name, Experiment()), self._stored(name)
+        if name not in self:
+            self._by_name[name] = Experiment()
+        experiment, stored = self[name], self._stored(name)
         self.failures.pop(name, None)
         self.guarded.discard(name)
         settings = self._parse(stored) if stored else None

@@ -29,6 +29,7 @@ from bandit_worker.pipeline.formats.evidence import (
     LearnerInput,
     Tick,
 )
+from bandit_worker.pipeline.formats.gradual import GradualSnapshot
 from bandit_worker.pipeline.formats.snapshot import SHARD, Snapshot
 from bandit_worker.pipeline.learn import past_weights
 from bandit_worker.pipeline.learn.assessment import Assessment
@@ -80,7 +81,7 @@ class Learner:
         self.experiments = LiveExperiments(self._state.experiments, self._clocks)
         self._archived: list[tuple[str, Experiment]] = []
         self._discounter = Discounter(self._state.discounts, self.experiments.is_uncapped)
-        self._state.discounts = None
+        self._state.experiments, self._state.discounts = {}, None
         self._results: list[Policy] = []
         self.published: Callable[[str], Policy | None] = lambda _: None
         """Gives an experiment's policy as readers have it."""
@@ -259,8 +260,14 @@ class Learner:
     def snapshot(self) -> Snapshot:
         """Shares memory with the learner: encode it before applying more."""
         self._learn_inbox()
-        self._state.experiments = {name: each.state for name, each in self.experiments.items()}
-        return replace(self._state, discounts=self._discounter.state())
+        experiments = {name: each.state for name, each in self.experiments.items()}
+        return replace(self._state, experiments=experiments, discounts=self._discounter.state())
+
+    def gradual_snapshot(self) -> GradualSnapshot:
+        """It may be taken while more is applied. The one before it must not be used any more."""
+        self.experiments.saving = None
+        self.experiments.saving = GradualSnapshot(self.snapshot())
+        return self.experiments.saving
 
     def hand_over(self, shards: int) -> Snapshot:
         """A snapshot from which a new learner, with an empty log and that many shards, goes on from here."""
