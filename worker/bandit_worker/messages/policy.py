@@ -162,6 +162,20 @@ class FeatureUse(Model):
     """Both, as a share of recent impressions."""
 
 
+class TemplateSummary(Model):
+    """What the experiments of a template have learned together, and this one starts from."""
+
+    name: str
+    experiments: int
+    """The latest ones, that `mean` and `arm_deviation` come from."""
+    mean: float
+    """The usual reward for one impression."""
+    arm_deviation: float
+    """The usual standard deviation of the means of one experiment's arms."""
+    lifetime_impressions: int | None = None
+    """The median traffic in an experiment's life. None until enough have ended."""
+
+
 class Policy(Versioned):
     """How to choose among an experiment's arms. Readers keep the highest version that they have seen."""
 
@@ -210,6 +224,8 @@ class Policy(Versioned):
     """What operators have done, oldest first: the last 100."""
     excluded: list[tuple[datetime, datetime]] = Field(default_factory=list)
     """The spans whose impressions are in the totals, but in no estimate."""
+    template: TemplateSummary | None = None
+    """For an `adaptive` experiment of a template, once five of them have had some traffic."""
     discarded_events: int = 0
     """Accepted events that the model did not learn from, since they were read under other settings."""
 

@@ -10,6 +10,31 @@ from bandit_worker.columns.kernel import Bools, Floats, Ints
 from bandit_worker.config.experiment import ExperimentConfig
 
 
+class Findings(NamedTuple):
+    """What an experiment can teach similar ones. Those of several are stacked along a first axis."""
+
+    moments: Floats
+    """Its exposure, its arms' mean, one impression's variance, and the unit of its arms' variation."""
+    variations: Floats
+    models: Floats
+    """The likelihood of each variation between arms, and of each model of change. The highest is 1."""
+
+
+class Usual(NamedTuple):
+    """Among similar experiments."""
+
+    mean: float
+    deviation: float
+    """Of an experiment's mean reward."""
+    reward_variance: float
+    """Of one impression's."""
+    arm_deviation: float
+    """Of the means of one experiment's arms."""
+    variations: Floats
+    models: Floats
+    """The prior probabilities of what `Findings` has likelihoods for."""
+
+
 @dataclass(frozen=True)
 class Observations:
     """An experiment's history. The matrices are [epoch, arm], with the oldest epoch first."""
@@ -30,6 +55,9 @@ class Observations:
     prior_means: Floats
     prior_impressions: Floats
     """[arm] The strength of the config's prior, or 0 if the arm has none."""
+    usual: Usual | None = None
+    remaining: float | None = None
+    """The impressions that are expected still to come. Only a template's experiments know these two."""
 
     def of_served_arms(self) -> Self:
         """The other arms' clicks are taken to be in proportion to their squared rewards."""
@@ -57,7 +85,7 @@ class Exploration(NamedTuple):
     means: Floats
     deviations: Floats
     horizon_ratios: Floats
-    """All the traffic so far, over the posterior's effective sample size."""
+    """The traffic to come, or else that so far, over the posterior's effective sample size."""
     forced: Floats
     """The traffic that it takes to detect that the arm has overtaken the leader, on top of a total of 1."""
 

@@ -2,6 +2,7 @@
 
 Among K arms, one with posterior N(m, s²) and horizon ratio h draws from N(m + c s, (0.42 s)²), where
 c = 0.2 ln(1 + h) + 0.12 ln(K / 10). Its share is the probability that this exceeds a common threshold.
+Where the traffic to come is known, 0.2 and 0.42 become 0.35 and 0.25.
 """
 
 import math
@@ -15,6 +16,8 @@ from bandit_worker.columns.kernel import Floats, kernel
 
 _OPTIMISM, _OPTIMISM_FOR_ARMS, _USUAL_ARMS = 0.2, 0.12, 10
 _NARROWING = 0.42
+# With a known horizon, optimism can do more of the exploring, and chance less.
+_OPTIMISM_WITH_HORIZON, _NARROWING_WITH_HORIZON = 0.35, 0.25
 _MOST_ROUNDS = 200
 
 
@@ -28,11 +31,14 @@ class Adaptive(BasePolicy):
         # Exploring pays more when little traffic would settle an arm and much would gain (after Lai, 1987).
         # The more arms there are, the likelier it is that a good one had bad luck.
         for_arms = _OPTIMISM_FOR_ARMS * math.log(len(means) / _USUAL_ARMS)
-        optimism = _OPTIMISM * np.log1p(horizon_ratios) + for_arms
+        slope, narrowing = _OPTIMISM, _NARROWING
+        if arms.observations.remaining is not None:
+            slope, narrowing = _OPTIMISM_WITH_HORIZON, _NARROWING_WITH_HORIZON
+        optimism = slope * np.log1p(horizon_ratios) + for_arms
         centres = means + optimism * deviations
         shares = np.ones(len(centres))
         if len(centres) > 1:
-            _exceedance_probabilities(centres - centres.max(), _NARROWING * deviations, shares)
+            _exceedance_probabilities(centres - centres.max(), narrowing * deviations, shares)
         shares += forced
         return np.asarray(shares / shares.sum())
 

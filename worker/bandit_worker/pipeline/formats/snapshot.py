@@ -221,6 +221,32 @@ class DiscountState(msgspec.Struct):
     outliers: Table
 
 
+class LifeTable(msgspec.Struct):
+    """[stage of traffic]"""
+
+    left: Ints
+    """How many experiments have passed it, or ended in it."""
+    ended: Floats
+    """Those that ended, each discounted for all that have left since."""
+
+
+class Life(msgspec.Struct, array_like=True, gc=False):
+    stage: int
+    ends_at: int
+    """Unless it reaches another stage first. FOREVER once it has ended."""
+    place: int = 0
+    """Once it has ended, its stage's `left` at that time."""
+
+
+class TemplateState(msgspec.Struct):
+    subject: tuple[str, str, str]
+    """The reward, goal and attribution that it was learned under."""
+    life_table: LifeTable
+    lives: dict[str, Life] = {}
+    findings: dict[str, tuple[Floats, Floats, Floats]] = {}
+    """By experiment, the oldest first."""
+
+
 class Snapshot(msgspec.Struct):
     offset: int
     """Every evidence record before this offset is included."""
@@ -237,6 +263,7 @@ class Snapshot(msgspec.Struct):
     has_inherited: bool = False
     pairs: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIR))
     discounts: DiscountState | None = None
+    templates: dict[str, TemplateState] = {}
 
 
 def _arrivals_from_version_1(delays: Floats, sums: Floats) -> Table:

@@ -11,8 +11,8 @@ from bandit_worker.bandits.models.adaptive.candidates import Mixture, fit_candid
 from bandit_worker.bandits.models.adaptive.change_detection import forced_exploration
 from bandit_worker.bandits.models.adaptive.counts import Counts, as_counts
 from bandit_worker.bandits.models.adaptive.trajectories import draw_from
-from bandit_worker.bandits.models.conjugate import VARIANCE_PSEUDO_CLICKS
-from bandit_worker.bandits.models.observations import Exploration, Fit, Observations, Trajectories
+from bandit_worker.bandits.models.conjugate import VARIANCE_PSEUDO_CLICKS, pooled_moments
+from bandit_worker.bandits.models.observations import Exploration, Findings, Fit, Observations, Trajectories
 from bandit_worker.bandits.models.posteriors import Beta, Gamma, Posterior, Student
 from bandit_worker.columns.kernel import Floats
 
@@ -38,13 +38,29 @@ def draw_trajectories(seen: Observations, draws: int, may_change: bool) -> Traje
     return draw_from(fit_candidates(seen, data, may_change), seen, data, draws)
 
 
+def finding_of(seen: Observations) -> Findings | None:
+    """None if no reward could have arrived yet."""
+    served = seen.of_served_arms()
+    if (exposure := float(served.exposure.sum())) < 1:
+        return None
+    data = as_counts(seen)
+    mixture, moments = fit_candidates(seen, data), [exposure, 0.0, 0.0, 0.0]
+    if served.squares.any():
+        grid = mixture.priors.hyperposterior
+        mean = float(grid.weights @ grid.means)
+        moments[1:] = data.origin + mean, pooled_moments(served).variance, data.cv * mean
+    logs = mixture.priors.log_likelihoods, np.array([each.filtered.log_evidence for each in mixture.models])
+    finding = Findings(np.array(moments), *(np.exp(each - each.max()) for each in logs))
+    return finding if np.isfinite(np.concatenate(finding)).all() else None
+
+
 def _exploration(seen: Observations, data: Counts, mixture: Mixture) -> Exploration:
     moments = posterior_moments(mixture)
     sample_size = data.dispersion * moments.means / moments.own_variances + data.pending
     # The square root stabilises a Gamma variable's variance, at about mean / (4 shape + 1).
     # The 1 matters near zero, where a slight chance of a jump is nearly all of the variance.
     deviations = np.sqrt(moments.means / (4 * moments.means * sample_size / data.dispersion + 1))
-    horizon = seen.impressions.sum(axis=0) @ seen.served
+    horizon = seen.impressions.sum(axis=0) @ seen.served if seen.remaining is None else seen.remaining
     forced = forced_exploration(seen, data, mixture, moments)
     return Exploration(np.sqrt(moments.means), deviations, horizon / sample_size, forced)
 

@@ -11,7 +11,7 @@ import numpy as np
 from bandit_worker.bandits.models.adaptive.counts import Counts
 from bandit_worker.bandits.models.adaptive.filtering import Dynamics, Filtered, FilterInput, run_filter
 from bandit_worker.bandits.models.adaptive.prior import GammaPrior, Priors, learn_priors
-from bandit_worker.bandits.models.observations import Observations
+from bandit_worker.bandits.models.observations import Observations, Usual
 from bandit_worker.columns.kernel import Floats
 
 # The level has a fine grid, since what it fails to explain is blamed on the arms, which costs exploration.
@@ -53,13 +53,18 @@ class Mixture(NamedTuple):
         return self._replace(models=kept, weights=_weights(kept))
 
 
+def prior_model_weights(usual: Usual | None = None) -> Floats:
+    return usual.models if usual else np.array(list(_PRIOR_WEIGHTS.values()))
+
+
 def fit_candidates(seen: Observations, data: Counts, may_change: bool = True) -> Mixture:
     """Unless rewards `may_change`, there is only the model in which nothing does."""
     delay_variances = (_DELAY_CURVE_ERROR * (1 - data.arrived)) ** 2 / np.maximum(data.arrived, 0.01) + 1e-14
     steps = np.convolve(data.shares, [0.5, 0.5])
     inputs = FilterInput(data.counts, data.exposure, steps, delay_variances, seen.served)
     priors, models = learn_priors(seen, data), []
-    for unscaled, weight in _PRIOR_WEIGHTS.items() if may_change else [(Dynamics(), 1.0)]:
+    weighted = zip(_PRIOR_WEIGHTS, prior_model_weights(seen.usual).tolist(), strict=True)
+    for unscaled, weight in weighted if may_change else [(Dynamics(), 1.0)]:
         dynamics = unscaled.scaled(data.cv)
         prior = priors.moving_level if unscaled.level_drift or unscaled.level_trend else priors.fixed_level
         filtered = run_filter(inputs, prior, dynamics)

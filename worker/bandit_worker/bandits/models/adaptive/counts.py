@@ -17,6 +17,7 @@ _PERIODS_PER_OCTAVE, _EVEN_PERIODS = 2, 16
 _CLICKS_IN_SHORTEST_PERIOD = 20
 _CLICKS_BEFORE_CHANGE = 100
 _DEVIATIONS_ABOVE_ORIGIN = 10
+_MOST_CLICKS_MISSED = 3  # before an experiment with no reward yet gives up its siblings' scale
 
 
 class Counts(NamedTuple):
@@ -86,6 +87,10 @@ def as_counts(seen: Observations, may_change: bool = True) -> Counts:
 def _pooled(seen: Observations) -> PooledMoments:
     served = seen.of_served_arms()
     exposure, reward = float(served.exposure.sum()), float(served.reward.sum())
+    if (usual := seen.usual) and not served.squares.any():
+        impressions_per_click = 1 + usual.reward_variance / max(usual.mean**2, 1e-9 * usual.reward_variance)
+        if exposure < _MOST_CLICKS_MISSED * impressions_per_click:
+            return PooledMoments(usual.mean, usual.reward_variance, impressions_per_click)
     if seen.settings.reward == "gaussian" or (seen.settings.reward == "poisson" and reward and exposure):
         return pooled_moments(served)
     if seen.settings.reward == "poisson":
