@@ -8,7 +8,7 @@ import numpy as np
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.messages.policy import Policy
 from bandit_worker.offline.simulation.feedback import AggregateFeedback
-from bandit_worker.offline.simulation.loop import run_closed_loop
+from bandit_worker.offline.simulation.loop import Step, run_closed_loop
 from bandit_worker.offline.simulation.trial import record_trial
 from bandit_worker.offline.simulation.world import World
 
@@ -49,18 +49,21 @@ def run_policy(
     after: int = FIRST_STEPS,
 ) -> Run:
     coarse, gaps = coarsened(world, every, after)
-    played = list(run_closed_loop(coarse, settings, rng, AggregateFeedback))
-    trial, last = record_trial(coarse, played), played[-1].policy
+    return summarise(coarse, gaps, list(run_closed_loop(coarse, settings, rng, AggregateFeedback)))
+
+
+def summarise(world: World, gaps: np.ndarray, played: list[Step]) -> Run:
+    trial, last = record_trial(world, played), played[-1].policy
     regret, (low, high) = float((trial.shown * gaps).sum()), last.regret_interval or (np.nan, np.nan)
     held = [
         _coverage(step.policy, dict(zip(world.arms, truth, strict=True)))
-        for step, truth in zip(played, coarse.means.tolist(), strict=True)
+        for step, truth in zip(played, world.means.tolist(), strict=True)
     ]
     return Run(
         regret=regret,
         estimated_regret=last.estimated_regret,
         interval_held=low <= regret <= high,
-        coverage=float(np.average(held, weights=np.diff(coarse.times_s))),
+        coverage=float(np.average(held, weights=np.diff(world.times_s))),
         decided_loss=trial.decision.loss if trial.decision else np.nan,
     )
 

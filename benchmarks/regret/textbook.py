@@ -21,7 +21,7 @@ TEXTBOOKS = {"waits": Textbook(waits=True), "at once": Textbook(), "forgets": Te
 
 def textbook_regret(world: World, sampler: Textbook, rng: np.random.Generator) -> float:
     """The steps of the world must be of one length."""
-    visitors, step_s = Visitors(world, rng), world.times_s[1]
+    visitors, step_s = Visitors(world, rng), world.times_s[1] - world.times_s[0]
     lag = int(np.ceil(world.window_s / step_s - 0.5)) if sampler.waits else 0
     keep = 0.5 ** (step_s / sampler.half_life_s)
     shown, clicked = np.zeros((2, *world.means.shape))

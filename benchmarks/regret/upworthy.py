@@ -13,6 +13,7 @@ import polars as pl
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.offline.simulation.world import World
 from benchmarks.regret.closed_loop import run_policy
+from benchmarks.regret.newsroom import Events, Sums, run_template
 from benchmarks.regret.table import COLUMNS, cells_of, print_heading, print_row
 from benchmarks.regret.textbook import TEXTBOOKS, textbook_regret
 
@@ -27,16 +28,26 @@ def read_tests(path: Path) -> list[np.ndarray]:
     return [each.to_numpy() for each in arms.group_by("test", maintain_order=True).agg(rates)["rates"]]
 
 
-def world_of(rates: np.ndarray, visitors_per_step: int = 1000) -> World:
+def world_of(rates: np.ndarray, visitors_per_step: int = 1000, first_step: int = 0, steps: int = _STEPS) -> World:
     """Each step's clicks are in before the next begins."""
     return World(
         arms=[f"arm-{number + 1}" for number in range(len(rates))],
-        times_s=np.arange(_STEPS + 1.0) * _STEP_S,
-        visitors=np.full(_STEPS, visitors_per_step),
-        means=np.tile(rates, (_STEPS, 1)),
+        times_s=(first_step + np.arange(steps + 1.0)) * _STEP_S,
+        visitors=np.full(steps, visitors_per_step),
+        means=np.tile(rates, (steps, 1)),
         window_s=60,
         median_delay_s=0,
     )
+
+
+def in_order(tests: list[np.ndarray], visitors_per_step: int = 1000) -> list[World]:
+    return [world_of(rates, visitors_per_step, at * _STEPS) for at, rates in enumerate(tests)]
+
+
+def overlapping(tests: list[np.ndarray], visitors_per_step: int = 1000) -> list[World]:
+    """One starts at each step. Their lives are log-normal around 30 steps, so about fifty are live."""
+    lives = np.random.default_rng(len(tests)).lognormal(np.log(30), 1, len(tests)).round().clip(2, 400)
+    return [world_of(rates, visitors_per_step, at, int(lives[at])) for at, rates in enumerate(tests)]
 
 
 def main() -> None:
@@ -45,8 +56,12 @@ def main() -> None:
     parser.add_argument("--half", choices=HALVES, default="held-back")
     parser.add_argument("--visitors", type=int, default=1000, help=f"in each of the {_STEPS} steps")
     parser.add_argument("--policies", nargs="+", default=["adaptive", "thompson"])
+    parser.add_argument("--template", action="store_true", help="let the tests learn from each other")
+    parser.add_argument("--events", action="store_true", help="as --template, but join each event in an Engine")
+    parser.add_argument("--overlapping", action="store_true", help="fifty at a time, with varying lifetimes")
     options = parser.parse_args()
-    worlds = [world_of(rates, options.visitors) for rates in read_tests(options.data)[HALVES[options.half]]]
+    schedule = overlapping if options.overlapping else in_order
+    worlds = schedule(read_tests(options.data)[HALVES[options.half]], options.visitors)
 
     def rng(test: int, purpose: int) -> np.random.Generator:
         return np.random.default_rng([test, purpose])
@@ -58,7 +73,10 @@ def main() -> None:
     print_heading("policy", "clicks lost", *COLUMNS, "decided", "their mean loss / `tolerated_loss`")
     for policy in options.policies:
         settings = ExperimentConfig(policy=policy)
-        runs = [run_policy(each, settings, rng(at, 1)) for at, each in enumerate(worlds)]
+        if options.template or options.events:
+            runs = run_template(worlds, settings, lambda at: rng(at, 1), Events if options.events else Sums)
+        else:
+            runs = [run_policy(each, settings, rng(at, 1)) for at, each in enumerate(worlds)]
         losses = [run.decided_loss for run in runs if not np.isnan(run.decided_loss)]
         loss = f"{np.mean(losses) / settings.tolerated_loss:.2f}" if losses else "-"
         print_row([policy, *cells_of(runs, rival), str(len(losses)), loss])

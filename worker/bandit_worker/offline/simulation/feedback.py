@@ -50,24 +50,29 @@ def _each(classify: Callable[[Any], int], values: Ints | Floats) -> Ints:
     return np.array(list(map(classify, distinct.tolist())), np.int64)[which]
 
 
+def arm_names(experiment: str, arms: list[str], first_key: int = 1) -> ArmNames:
+    return ArmNames(first_key + np.arange(len(arms)), msgspec.msgpack.encode([(experiment, arm) for arm in arms]))
+
+
 class AggregateFeedback:
     """Gives the learner the sums that the join would make, so its cost does not grow with traffic."""
 
-    def __init__(self, world: World, config: Config) -> None:
+    def __init__(self, world: World, config: Config, table: str = EXPERIMENT) -> None:
         self.pipeline, self._batches = Driver(config), 0
-        settings = config.experiments[EXPERIMENT]
+        settings = config.experiments[table]
         self._reward_codes = np.array(
             [reward_code(settings), *map(watched_codes(settings).get, world.watched)]
         )
         self._level = bucket_level(round(world.window_s * SECOND))
-        names = msgspec.msgpack.encode([(EXPERIMENT, arm) for arm in world.arms])
-        self._names = ArmNames(np.arange(len(world.arms)) + 1, names)
+        self._names = arm_names(EXPERIMENT, world.arms)
 
-    def learn(self, batch: StepEvents) -> None:
+    def learn(self, batch: StepEvents, names: ArmNames | None = None) -> None:
+        """`names` are those of another experiment's arms."""
+        names = self._names if names is None else names
         shown, groups = np.array([batch.shown - batch.kept, batch.kept]), batch.clicks
         is_kept, arms = shown.nonzero()
         impressions, clicks = np.zeros(len(arms), IMPRESSION_CELL), np.zeros(len(groups), CLICK_CELL)
-        impressions["arm"], clicks["arm"] = self._names.keys[arms], self._names.keys[groups["arm"]]
+        impressions["arm"], clicks["arm"] = names.keys[arms], names.keys[groups["arm"]]
         for cells, shown_at in ((impressions, batch.shown_at), (clicks, groups["shown_at"])):
             cells["level"], cells["bucket"] = self._level, shown_at >> self._level
         impressions["first"] = impressions["last"] = batch.shown_at
@@ -90,7 +95,8 @@ class AggregateFeedback:
             max_event_time=batch.end,
             impressions=impressions,
             clicks=clicks,
-            names=self._names,
+            names=names,
+            reached_time=batch.end,
         )
         self._batches += 1
         self.pipeline.learn(evidence)

@@ -1,6 +1,7 @@
 """From an experiment's history to the policy that is published."""
 
 from datetime import datetime, timedelta
+from functools import cached_property
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -30,6 +31,7 @@ from bandit_worker.pipeline.learn.history import by_position, is_never_negative
 from bandit_worker.pipeline.learn.reporting import jump_of, recent_parts, report_of
 from bandit_worker.pipeline.learn.reservoir import Reservoir
 from bandit_worker.pipeline.learn.samples import feature_uses
+from bandit_worker.pipeline.learn.siblings import Lesson
 
 _ARMS = TypeAdapter(list[ArmPolicy])
 _INTERVAL = np.array([[0.025], [0.975]])
@@ -39,13 +41,18 @@ class Assessment:
     """One experiment at one moment. It must have an arm to serve."""
 
     def __init__(
-        self, experiment: Experiment, policy: BasePolicy | None, now: int, clocks: comparisons.Clocks
+        self,
+        experiment: Experiment,
+        policy: BasePolicy | None,
+        now: int,
+        clocks: comparisons.Clocks,
+        lesson: Lesson | None = None,
     ) -> None:
         """A contextual experiment is given no `policy`."""
         settings = experiment.settings
         assert settings is not None
         self._experiment, self._settings, self._now, self._clocks = experiment, settings, now, clocks
-        self._capped = experiment.capped()
+        self._capped, self._lesson = experiment.capped(), lesson
         self._history = history = self._capped.history
         self._delays = delays = DelayDistribution(history, settings, clocks(settings.goal))
         self._shown, self._context = by_position(history, IMPRESSION_SUMS), None
@@ -57,10 +64,12 @@ class Assessment:
         else:
             self._examination = self._fit_examination()
         assert policy is not None
-        self._policy, observations = policy, self._observations(settings.half_life)
-        served = observations.served.nonzero()[0]
-        self._candidates = CandidateArms(observations, policy.fit(observations), served)
-        self._regrets = self._estimate_regrets()
+        self._policy, self.observations = policy, self._observations(settings.half_life)
+
+    @cached_property
+    def _candidates(self) -> CandidateArms:
+        seen = self.observations
+        return CandidateArms(seen, self._policy.fit(seen), seen.served.nonzero()[0])
 
     def policy(self, name: str, version: int, published_at: datetime) -> Policy:
         state, is_warming_up = self._experiment.state, self._experiment.is_warming_up(self._now)
@@ -96,6 +105,7 @@ class Assessment:
             visibility=self._examination.tolist() if len(self._examination) > 1 else [],
             model=self._policy.model if isinstance(self._policy, ContextualPolicy) else None,
             features=feature_uses(state.samples, self._settings) if state.samples else [],
+            template=self._lesson.summary if self._lesson else None,
             discarded_events=state.discarded,
         )
 
@@ -110,7 +120,8 @@ class Assessment:
         clicks = np.tensordot(self._delays.due, by_position(history, REWARD_SUMS), 1).clip(0)
         return fit_examination(np.tensordot(self._delays.shares, self._shown, 1), clicks * rewards / squares)
 
-    def _estimate_regrets(self) -> Regrets:
+    @cached_property
+    def _regrets(self) -> Regrets:
         arms = self._experiment.state.arms
         if not self._settings.arms:  # the application may have stopped offering an arm long before it retires
             arms = arms.copy()
@@ -191,6 +202,8 @@ class Assessment:
             clicks=float(discounts @ delays.clicks),
             prior_means=priors[:, 0],
             prior_impressions=priors[:, 1],
+            usual=self._lesson.usual if self._lesson else None,
+            remaining=self._lesson.remaining if self._lesson else None,
         )
 
     def _arms(self, allocation: Allocation, order: list[int]) -> list[ArmPolicy]:

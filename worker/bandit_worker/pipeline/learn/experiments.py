@@ -24,7 +24,7 @@ class LiveExperiments(Mapping[str, Experiment]):
     def __init__(self, states: Mapping[str, ExperimentState], clocks: EventClocks) -> None:
         self._by_name, self._clocks = {name: Experiment(each) for name, each in states.items()}, clocks
         self._tables: dict[str, str] = {}
-        self._templates: list[str] = []
+        self.templates: list[str] = []
         self._parsed: dict[str, ExperimentConfig | str] = {}
         self._named = 0
         self._silent_at: dict[str, int] = {}
@@ -40,6 +40,8 @@ class LiveExperiments(Mapping[str, Experiment]):
         """Those whose model a change started afresh, since the caller last emptied this."""
         self.recounted: list[str] = []
         """Those whose units must be tallied anew, since the caller last emptied this."""
+        self.touched: set[str] = set()
+        """Those whose traffic or table may differ, since the caller last emptied this."""
         self.evicted: list[str] = []
         """Those that had to make room, since the caller last emptied this."""
 
@@ -63,8 +65,8 @@ class LiveExperiments(Mapping[str, Experiment]):
     def configure(self, tables: dict[str, str]) -> list[str]:
         """Takes each table as JSON. Returns the experiments whose settings changed."""
         before = {name: self._stored(name) for name in self._by_name}
-        self._tables, self._templates = tables, list(filter(is_template, tables))
-        self._parsed, self._named = {}, len(tables) - len(self._templates)
+        self._tables, self.templates = tables, list(filter(is_template, tables))
+        self._parsed, self._named = {}, len(tables) - len(self.templates)
         names = dict.fromkeys([*self._by_name, *(name for name in tables if not is_template(name))])
         changed = [name for name in names if self._stored(name) != before.get(name)]
         for name in changed:
@@ -102,7 +104,11 @@ class LiveExperiments(Mapping[str, Experiment]):
         self._configure(name)
         return self[name]
 
+    def template_of(self, name: str) -> str | None:
+        return None if name in self._tables else table_of(name, self.templates)
+
     def note_traffic(self, name: str) -> None:
+        self.touched.add(name)
         self._silent_at.pop(name, None)
         self._unproven.pop(name, None)
         self._at_rest_from[name] = self[name].at_rest_from()
@@ -150,6 +156,7 @@ class LiveExperiments(Mapping[str, Experiment]):
         return lost
 
     def remove(self, name: str) -> Experiment:
+        self.touched.add(name)
         for index in (self._silent_at, self._at_rest_from, self._unproven, self.failures):
             index.pop(name, None)
         self.guarded.discard(name)
@@ -167,7 +174,7 @@ class LiveExperiments(Mapping[str, Experiment]):
         return any(self._clocks.of(metric) < closes for metric in experiment.settings.rewards)
 
     def _stored(self, name: str) -> str | None:
-        return self._tables.get(name) or self._tables.get(table_of(name, self._templates) or "")
+        return self._tables.get(name) or self._tables.get(table_of(name, self.templates) or "")
 
     def _configure(self, name: str) -> None:
         if name not in self:

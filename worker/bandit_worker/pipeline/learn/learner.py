@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from pydantic import ValidationError
 
+from bandit_worker.bandits.models.observations import Observations
 from bandit_worker.bandits.policies.loading import BUILT_IN_CLASSES, load_policies
 from bandit_worker.columns.kernel import concatenate
 from bandit_worker.config import Config
@@ -41,6 +42,7 @@ from bandit_worker.pipeline.learn.experiment import Experiment, counted_events
 from bandit_worker.pipeline.learn.experiments import LiveExperiments
 from bandit_worker.pipeline.learn.holding import steered
 from bandit_worker.pipeline.learn.pairs import count_pairs
+from bandit_worker.pipeline.learn.siblings import Siblings
 
 _INBOX_BYTES, _MESSAGE_BYTES = 32 << 20, 2048
 _COPIES_OF_SAMPLES = 4  # that learning makes
@@ -79,6 +81,7 @@ class Learner:
         self._state = snapshot or _empty_snapshot(shards)
         self._clocks = EventClocks(self._state)
         self.experiments = LiveExperiments(self._state.experiments, self._clocks)
+        self._siblings = Siblings(self._state.templates, self.experiments, self._clocks)
         self._archived: list[tuple[str, Experiment]] = []
         self._discounter = Discounter(self._state.discounts, self.experiments.is_uncapped)
         self._state.experiments, self._state.discounts = {}, None
@@ -134,6 +137,7 @@ class Learner:
             self._enforce_guardrails()
             self._archived += (silent := self.experiments.take_silent()).items()
             self.changed.update(silent)
+            self._siblings.update(self._observe)
             state.version_base = max(state.version_base, record.least_version - state.offset)
             self.has_news = False
         elif isinstance(record, Configure):
@@ -174,7 +178,7 @@ class Learner:
         steering = experiment.state.steering
         held = steering.held if steering else None
         with suppress(Exception) if held else nullcontext():  # a hold needs no model
-            if assessment := self._assess(experiment):
+            if assessment := self._assess(name, experiment):
                 return steered(assessment.policy(name, version, published_at), steering), assessment
         if not (steering and held):
             return None
@@ -183,7 +187,7 @@ class Learner:
 
     def assessment(self, name: str) -> Assessment | None:
         """As of the last tick. None if the experiment is not configured or has no arm to serve."""
-        return self._assess(self.experiments.get(name))
+        return self._assess(name, self.experiments.get(name))
 
     def take_archived(self, published_at: datetime) -> list[Policy]:
         """The last policies of those that have ended since the last call. Store them before a snapshot."""
@@ -196,7 +200,7 @@ class Learner:
                     policies.append(found[0].model_copy(update={"state": "archived"}))
         return policies
 
-    def _assess(self, experiment: Experiment | None, now: int | None = None) -> Assessment | None:
+    def _assess(self, name: str, experiment: Experiment | None, now: int | None = None) -> Assessment | None:
         if (
             experiment is None
             or experiment.settings is None
@@ -211,7 +215,11 @@ class Learner:
                 "Give all workers the same file."
             )
         policy = None if settings.is_contextual else self._policies[settings.policy]()
-        return Assessment(experiment, policy, now or state.max_event_time, self.click_clock)
+        lesson = self._siblings.lesson(name, experiment)
+        return Assessment(experiment, policy, now or state.max_event_time, self.click_clock, lesson)
+
+    def _observe(self, name: str) -> Observations | None:
+        return assessment.observations if (assessment := self.assessment(name)) else None
 
     def click_clock(self, metric: str) -> int:
         """The time up to which that metric's clicks have been read."""
@@ -295,7 +303,7 @@ class Learner:
 
     def _controller(self, name: str, time: datetime) -> Controller:
         def fit(experiment: Experiment, now: int) -> Policy | None:
-            assessment = self._assess(experiment, now)
+            assessment = self._assess(name, experiment, now)
             return assessment.policy(name, self.version, time) if assessment else None
 
         self.changed.add(name)

@@ -5,6 +5,7 @@ An experiment meets a change when it is next fitted for a reason of its own, so 
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from heapq import nsmallest
 from typing import NamedTuple
 from zlib import crc32
@@ -68,12 +69,11 @@ class Siblings:
         learned = self._learned[template]
         return Lesson(usual, learned.lifetimes.remaining(_impressions(experiment)), learned.summary)
 
-    def update(self, observe: Callable[[Experiment], Observations | None]) -> None:
-        """`observe` gives an experiment's own history, without any lesson."""
+    def update(self, observe: Callable[[str], Observations | None]) -> None:
         experiments, states = self._experiments, self._states
         for template in states.keys() - experiments.templates:
             self._forget(template)
-        due = [name for name in sorted(experiments.touched) if self._follow(name)]
+        due = list(filter(self._follow, sorted(experiments.touched))) if experiments.templates else []
         experiments.touched.clear()
         reached, ended = self._clocks.reached, list[str]()
         for template, state in states.items():
@@ -82,10 +82,10 @@ class Siblings:
                 self._learned.pop(template, None)
                 ended.append(name)
         # Those that have ended know the most.
-        for name in list(dict.fromkeys([*_sample(ended), *_sample(due)]))[:_MOST_FINDINGS_PER_TICK]:
-            with suppress(Exception):  # a model that fails is reported when its own policy is made
-                if seen := observe(experiments[name]):
-                    self._note_finding(name, seen)
+        names = list(dict.fromkeys([*_sample(ended), *_sample(due)]))[:_MOST_FINDINGS_PER_TICK]
+        for name, finding in [(name, _finding(name, observe)) for name in names]:
+            if finding and (own := experiments.template_of(name)):
+                self._keep(own, name, finding)
 
     def _template_of(self, name: str, experiment: Experiment | None) -> str | None:
         if experiment is None or experiment.settings is None or experiment.settings.policy != "adaptive":
@@ -101,10 +101,11 @@ class Siblings:
             self._forget(template)
         for other, state in self._states.items():
             life = state.lives.get(name)
-            # It was archived or reset, or has gone to another table.
             if life and (stage < 0 or other != template or stage < life.stage - STAGES_PER_OCTAVE):
-                lifetimes.end(state.life_table, state.lives.pop(name))
-                self._learned.pop(other, None)
+                del state.lives[name]
+                if experiment is None or experiment.is_archived:  # else it was reset, or has another table
+                    lifetimes.end(state.life_table, life)
+                    self._learned.pop(other, None)
         if stage < 0 or template is None or experiment is None:
             return False
         if template not in self._states:
@@ -119,19 +120,26 @@ class Siblings:
         self._learned.pop(template, None)
         return not life or stage // STAGES_PER_OCTAVE > life.stage // STAGES_PER_OCTAVE
 
-    def _note_finding(self, name: str, seen: Observations) -> None:
-        if (template := self._experiments.template_of(name)) and (finding := adaptive.finding_of(seen)):
-            findings = self._states[template].findings
-            findings.pop(name, None)
-            findings[name] = finding.moments, finding.variations, finding.models
-            if len(findings) > _MOST_FINDINGS:
-                del findings[next(iter(findings))]
-            self._usual.pop(template, None)
-            self._learned.pop(template, None)
+    def _keep(self, template: str, name: str, finding: Findings) -> None:
+        findings = self._states[template].findings
+        findings.pop(name, None)
+        findings[name] = finding.moments, finding.variations, finding.models
+        if len(findings) > _MOST_FINDINGS:
+            del findings[next(iter(findings))]
+        self._usual.pop(template, None)
+        self._learned.pop(template, None)
 
     def _forget(self, template: str) -> None:
         for index in (self._states, self._usual, self._learned):
             index.pop(template, None)
+
+
+def _finding(name: str, observe: Callable[[str], Observations | None]) -> Findings | None:
+    """From its own history alone, so that what is usual cannot feed on itself."""
+    with suppress(Exception):  # a model that fails is reported when its own policy is made
+        if seen := observe(name):
+            return adaptive.finding_of(replace(seen, usual=None))
+    return None
 
 
 def _summarised(template: str, state: TemplateState, usual: Usual) -> _Learned:
