@@ -55,7 +55,9 @@ def play(
 ) -> Iterator[tuple[int, list[Step]]]:
     """Each test's number and steps, as it ends. A test is split evenly until it has a policy."""
     steps = sorted(
-        (time, number, step) for number, world in enumerate(worlds) for step, time in enumerate(world.times_s[1:])
+        (time, number, step)
+        for number, world in enumerate(worlds)
+        for step, time in enumerate(world.times_s[1:])
     )
     live = {}
     for _, number, step in steps:
@@ -64,8 +66,7 @@ def play(
             live[number] = Visitors(world, rng(number), first_id=number << 32), []
         visitors, played = live[number]
         weights = arm_weights(world, played[-1].policy) if played else np.ones(len(world.arms))
-        # As in a selector, an arm that is too new to have a weight gets an even share.
-        batch = visitors.visit(step, np.where(weights > 0, weights, 1 / len(weights)))
+        batch = visitors.visit(step, weights)
         played.append(Step(batch.shown, feedback.learn(number, world, batch)))
         if len(played) == len(world.means):
             yield number, live.pop(number)[1]

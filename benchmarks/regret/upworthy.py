@@ -28,7 +28,9 @@ def read_tests(path: Path) -> list[np.ndarray]:
     return [each.to_numpy() for each in arms.group_by("test", maintain_order=True).agg(rates)["rates"]]
 
 
-def world_of(rates: np.ndarray, visitors_per_step: int = 1000, first_step: int = 0, steps: int = _STEPS) -> World:
+def world_of(
+    rates: np.ndarray, visitors_per_step: int = 1000, first_step: int = 0, steps: int = _STEPS
+) -> World:
     """Each step's clicks are in before the next begins."""
     return World(
         arms=[f"arm-{number + 1}" for number in range(len(rates))],
@@ -57,7 +59,9 @@ def main() -> None:
     parser.add_argument("--visitors", type=int, default=1000, help=f"in each of the {_STEPS} steps")
     parser.add_argument("--policies", nargs="+", default=["adaptive", "thompson"])
     parser.add_argument("--template", action="store_true", help="let the tests learn from each other")
-    parser.add_argument("--events", action="store_true", help="as --template, but join each event in an Engine")
+    parser.add_argument(
+        "--events", action="store_true", help="as --template, but join each event in an Engine"
+    )
     parser.add_argument("--overlapping", action="store_true", help="fifty at a time, with varying lifetimes")
     options = parser.parse_args()
     schedule = overlapping if options.overlapping else in_order

@@ -2,7 +2,7 @@
 
 Among K arms, one with posterior N(m, s²) and horizon ratio h draws from N(m + c s, (0.42 s)²), where
 c = 0.2 ln(1 + h) + 0.12 ln(K / 10). Its share is the probability that this exceeds a common threshold.
-Where the traffic to come is known, 0.2 and 0.42 become 0.35 and 0.25.
+Where the traffic to come is known, 0.2 and 0.42 become 0.32 and 0.22.
 """
 
 import math
@@ -17,7 +17,7 @@ from bandit_worker.columns.kernel import Floats, kernel
 _OPTIMISM, _OPTIMISM_FOR_ARMS, _USUAL_ARMS = 0.2, 0.12, 10
 _NARROWING = 0.42
 # With a known horizon, optimism can do more of the exploring, and chance less.
-_OPTIMISM_WITH_HORIZON, _NARROWING_WITH_HORIZON = 0.35, 0.25
+_OPTIMISM_WITH_HORIZON, _NARROWING_WITH_HORIZON = 0.32, 0.22
 _MOST_ROUNDS = 200
 
 

@@ -51,7 +51,9 @@ def _each(classify: Callable[[Any], int], values: Ints | Floats) -> Ints:
 
 
 def arm_names(experiment: str, arms: list[str], first_key: int = 1) -> ArmNames:
-    return ArmNames(first_key + np.arange(len(arms)), msgspec.msgpack.encode([(experiment, arm) for arm in arms]))
+    return ArmNames(
+        first_key + np.arange(len(arms)), msgspec.msgpack.encode([(experiment, arm) for arm in arms])
+    )
 
 
 class AggregateFeedback:

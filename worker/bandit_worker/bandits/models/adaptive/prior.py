@@ -20,6 +20,8 @@ VARIATIONS = np.geomspace(0.02, 20, 21)
 _LOG_PRIOR = -3 * np.log1p(np.log(VARIATIONS / 0.23) ** 2 / 2)
 DEFAULT_VARIATION_WEIGHTS = np.exp(_LOG_PRIOR)
 _LEAST_USUAL_VARIATION, _ODDS_OF_UNUSUAL = 0.2, 0.02
+# Real arms have heavier tails than a Gamma, and a policy that knows its horizon looks less at the poor ones.
+_WIDENING = 1.4
 _MOST_VARIATION = 1.5
 _EXTRA_JUMP_VARIATION, _LEVEL_JUMP_VARIATION = 0.15, 0.85
 
@@ -78,6 +80,7 @@ def learn_priors(seen: Observations, data: Counts) -> Priors:
     mean = float(grid.weights @ grid.means)
     # The second factor adds the error of a mean that is estimated from few arms.
     variance = math.exp(grid.weights @ np.log(grid.variances)) * (1 + 1 / len(totals))
+    variance *= _WIDENING if seen.usual else 1
 
     def prior_at(mean: float) -> GammaPrior:
         return GammaPrior(
