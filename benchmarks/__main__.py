@@ -10,7 +10,7 @@ from pathlib import Path
 from bandit_worker.config import Config
 from bandit_worker.log.kafka.local import LocalKafka
 from bandit_worker.worker.warm_up import warm_up
-from benchmarks import decisions, footprint, months, offline, paths, throughput, units, waiting
+from benchmarks import decisions, experiments, footprint, months, offline, paths, throughput, units, waiting
 from benchmarks.rig import CORES, Rig
 
 
@@ -38,7 +38,7 @@ BENCHMARKS = {
             throughput.frameworks,
         ),
         *(footprint.scaling, footprint.memory, waiting.latency, waiting.recovery, waiting.start_up),
-        *(months.months, units.units, commands, serving),
+        *(experiments.experiments, months.months, units.units, commands, serving),
     )
 }
 

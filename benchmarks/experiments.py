@@ -63,10 +63,10 @@ def experiments(rig: Rig) -> None:
         seconds = _LIVE_S * max(rig.scale, 0.1)
         workload = Newsroom(int(per_second * seconds), per_second, experiments=count, skew=skew)
         print(f"{name}: {count:,} experiments, {per_second:,.0f} impressions a second", flush=True)
-        _run(rig, workload)
+        time_newsroom(rig, workload)
 
 
-def _run(rig: Rig, workload: Newsroom) -> None:
+def time_newsroom(rig: Rig, workload: Newsroom) -> None:
     traffic = Traffic(workload)
     with rig.topics() as topics, rig.group(topics, workload.config()) as group:
         driver, earlier = workload.past(group.config)
@@ -92,9 +92,7 @@ def _run(rig: Rig, workload: Newsroom) -> None:
         ):
             if len(rows):
                 median, p99, worst = np.percentile(rows["delay_s"], [50, 99, 100])
-                print(
-                    f"  {label:34} median {median:.2f} s, p99 {p99:.2f} s, worst {worst:.2f} s, of {len(rows):,}"
-                )
+                print(f"  {label:34}{len(rows):8,}: median {median:.2f}, p99 {p99:.2f}, worst {worst:.2f} s")
         print(f"  {busy:.0%} of a core; {group.mib()[0]:,.0f} MiB, {group.mib('VmHWM')[0]:,.0f} at the most")
 
 

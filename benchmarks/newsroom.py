@@ -10,17 +10,16 @@ import polars as pl
 from bandit_worker.config import Config
 from bandit_worker.core.outcomes import OUTCOMES
 from bandit_worker.core.units import DAY, HOUR, MILLISECOND, SECOND
+from bandit_worker.pipeline.driver import Driver
 from bandit_worker.pipeline.formats.evidence import (
     CLICK_CELL,
     DELAY_EDGES,
     IMPRESSION_CELL,
     Evidence,
-    Tick,
     bucket_level,
     size_class,
 )
 from bandit_worker.pipeline.formats.shuffle import ArmNames, reward_code
-from bandit_worker.pipeline.learn.learner import Learner, configure_record
 from benchmarks.workload import START_MS, WINDOW_MS, Workload
 
 _LEVEL = bucket_level(WINDOW_MS * MILLISECOND)
@@ -48,24 +47,22 @@ class Newsroom(Workload):
         is_clicked = rng.random(len(rows)) < self._rates[experiments, rows["arm"].to_numpy()]
         return rows.with_columns(experiment=experiments, is_clicked=is_clicked)
 
-    def learner(self, config: Config) -> tuple[Learner, Counter]:
-        """One that has the past, from the sums that the join would have sent. And the totals of that."""
-        learner, rng = Learner(shards=1), np.random.default_rng(5)
-        learner.apply(configure_record(config, revision=0))
+    def past(self, config: Config) -> tuple[Driver, Counter]:
+        """Learned from the sums that the join would have sent. With the arms' totals so far."""
+        driver, rng = Driver(config), np.random.default_rng(5)
         code = reward_code(config.experiments["article-*"])
         for number, first in enumerate(range(0, self.experiments, _EXPERIMENTS_AT_ONCE)):
             some = np.arange(first, min(first + _EXPERIMENTS_AT_ONCE, self.experiments))
-            learner.apply(self._past(some, code, number, rng))
-            learner.apply(Tick("", 0))
+            driver.learn(self._evidence(some, code, number, rng))
         totals = Counter(
             {
                 (name, arm, total): int(count)
-                for name, each in learner.experiments.items()
+                for name, each in driver.learner.experiments.items()
                 for total in ("impressions", "clicks")
                 for arm, count in zip(each.state.names, each.state.arms[total], strict=True)
             }
         )
-        return learner, totals
+        return driver, totals
 
     @cached_property
     def _experiment_names(self) -> list[str]:
@@ -80,7 +77,7 @@ class Newsroom(Workload):
     def _rates(self) -> np.ndarray:
         return self.click_rate * np.random.default_rng(6).uniform(0.7, 1.3, (self.experiments, self.arms))
 
-    def _past(self, experiments: np.ndarray, code: int, offset: int, rng) -> Evidence:
+    def _evidence(self, experiments: np.ndarray, code: int, offset: int, rng) -> Evidence:
         """In steps that widen with age, more finely than the learner's epochs do."""
         now, width = START_MS * MILLISECOND, 1 << _LEVEL
         lives = np.exp(rng.uniform(np.log(2 * HOUR), np.log(3 * DAY), len(experiments)))

@@ -2,6 +2,8 @@
 
 import pytest
 
+from benchmarks.experiments import time_newsroom
+from benchmarks.newsroom import Newsroom
 from benchmarks.paths import SHAPES
 from benchmarks.rig import Rig
 from benchmarks.schemas import registry
@@ -51,3 +53,8 @@ def test_the_worker_counts_a_workload_of_units_exactly(rig):
 def test_counts_that_are_not_exact_fail_the_benchmark(rig):
     with rig.loaded(Workload(3000)) as topics, pytest.raises(RuntimeError, match="not exact"):
         time_worker(rig, topics, Workload(3000, arms=79, click_rate=0.04))
+
+
+def test_the_worker_goes_on_exactly_from_the_past_of_many_experiments(rig, capsys):
+    time_newsroom(rig, Newsroom(impressions=1500, per_second=1000, experiments=20, mean_delay_ms=100))
+    assert "click to policy" in capsys.readouterr().out
