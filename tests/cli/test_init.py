@@ -8,11 +8,16 @@ from contextlib import suppress
 
 import pytest
 
+from bandit_worker import Config, evaluate
 from bandit_worker.cli.arguments import make_parser
 from bandit_worker.cli.init import run_init
 from bandit_worker.core.errors import BanditError
+from bandit_worker.offline.recordings.play import play
+from bandit_worker.offline.recordings.record import Bounds, record
 from tests.support.deployment import COMMAND
+from tests.support.recordings import joined_rows
 from tests.support.registries import StandIn, avro, avro_schema, prefix
+from tests.support.shop import CHECKOUT, recording, shoppers
 from tests.support.traffic import Send
 from tests.worker.drafting.producers import visits
 
@@ -107,3 +112,24 @@ def test_a_bad_option_is_refused_before_connecting(options, message, tmp_path, m
     monkeypatch.chdir(tmp_path)
     with pytest.raises(BanditError, match=message):
         init("views", "--bootstrap-servers", "127.0.0.1:1", *options)
+
+
+def test_a_checkout_test_is_played_drafted_recorded_and_evaluated(deploy, tmp_path, capsys):
+    site, file = deploy(experiments={"checkout": CHECKOUT}), tmp_path / "new.toml"
+    impressions, clicks = shoppers(1500)
+    play(site.config, recording(tmp_path, impressions, clicks))
+    assert init(*arguments(site, file), "--no-input") == 0
+    text = capsys.readouterr().out
+    print(text)
+    assert all(each in text for each in ("0 saw more than one arm", "there is no [assignments]"))
+    drafted = Config.load(file).experiments["main"]
+    assert (drafted.attribution, drafted.goal, drafted.control) == ("unit", "purchase", "old")
+
+    record(site.config, tmp_path / "copy", Bounds())
+    original, copy = (
+        joined_rows(site.config, folder).drop("window_open").sort("timestamp", "unit_id")
+        for folder in (tmp_path, tmp_path / "copy")
+    )
+    assert copy.equals(original)
+    (result,) = evaluate(tmp_path / "copy", ["arm:new"], config=site.config).candidates
+    assert (result.verdict, list(result.watched)) == ("better", ["refund"])

@@ -12,6 +12,8 @@ import pytest
 import trustme
 from redis import Redis
 
+from bandit_worker import Config
+from bandit_worker.cli.check import assignment_findings
 from bandit_worker.client.assignments.sqlite import SqliteStore
 from bandit_worker.core.errors import ConfigError
 from bandit_worker.log.kafka.local import free_ports
@@ -231,3 +233,13 @@ def test_redis_without_its_library_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "bandit_worker.client.assignments.redis", raising=False)
     with pytest.raises(ConfigError, match="`redis` extra"), selector_on("redis://127.0.0.1:1"):
         pass
+
+
+def test_check_asks_redis_and_writes_nothing(start_redis, port):
+    start_redis(port)
+    url = f"redis://127.0.0.1:{port}"
+    (finding,) = assignment_findings(
+        Config.from_table({"experiments": EXPERIMENTS, "assignments": {"url": url}})
+    )
+    with Redis.from_url(url, protocol=2) as client:
+        assert (finding.level, client.dbsize()) == ("ok", 0)

@@ -91,8 +91,11 @@ class _Impressions:
     def integers(self, path: Path) -> pl.Series:
         """Exact, where a float would round a large one."""
         tokens = self._queries.tokens(self._evaluate(path))
-        if np.isin(tokens["kind"], (NULL, INTEGER)).all():
-            return pl.Series(tokens["value"].copy()).set(pl.Series(tokens["kind"] == NULL), None)
+        if len(absent := np.flatnonzero(tokens["kind"] != INTEGER)) == np.count_nonzero(
+            tokens["kind"] == NULL
+        ):
+            values = pl.Series(tokens["value"].copy())
+            return values.scatter(absent, None) if len(absent) else values
         exact, rounded = (
             each.cast(pl.Int64, strict=False) for each in (self.texts(path), self.numbers(path))
         )

@@ -1,7 +1,7 @@
 """The accepted impressions and units' windows with their rewards, as the join decided them."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -54,7 +54,7 @@ class RowCollector:
         if self._frames and not len(shown):
             return
         self._names |= rows.names
-        columns = {
+        columns: dict[str, Any] = {
             "key": impression_keys(shown, shown["arm"]),
             "timestamp": shown["time"].copy(),
             "arm": shown["arm"].copy(),
@@ -62,11 +62,12 @@ class RowCollector:
             "kept": shown["flags"] & KEPT != 0,
             "holdout": shown["flags"] & HOLDOUT != 0,
         }
-        frame = pl.DataFrame(columns).hstack(self.details.take())
-        if self._in_full or shown["unit"].any():
-            units = frame["unit_id"] if self._in_full else pl.Series(shown["unit"].copy())
-            frame = frame.with_columns(unit_id=pl.when(pl.Series(shown["unit"] != 0)).then(units))
-        self._frames.append(frame)
+        columns, units = columns | self.details.take().to_dict(), shown["unit"]
+        if self._in_full or units.any():
+            ids = columns["unit_id"] if self._in_full else pl.Series(units.copy())
+            is_marked = ids.null_count() == np.count_nonzero(units == 0)  # or some are "", or a hash of 0
+            columns["unit_id"] = ids if is_marked else ids.scatter(np.flatnonzero(units == 0), None)
+        self._frames.append(pl.DataFrame(columns))
 
     def finish(self, clicks_until: int | None) -> JoinedRows:
         """Windows that reach past `clicks_until` are marked as open."""

@@ -30,7 +30,8 @@ def run_closed_loop(
     world: World, settings: ExperimentConfig, rng: np.random.Generator, kind: type[Feedback] | None = None
 ) -> Iterator[Step]:
     """The world sets the arms, the kind of reward and the window, and `settings` the rest."""
-    kind = kind or (EventFeedback if world.visitors.mean() <= _MOST_VISITORS_PER_STEP else AggregateFeedback)
+    is_small = world.visitors.mean() <= _MOST_VISITORS_PER_STEP and not settings.is_by_unit
+    kind = kind or (EventFeedback if is_small else AggregateFeedback)
     live = ~np.isnan(world.means)
 
     def config_at(step: int) -> Config:

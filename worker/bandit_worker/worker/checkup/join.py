@@ -95,14 +95,20 @@ def _by_unit(clicks: Table, windows: Table, settings: ExperimentConfig) -> Match
     for metric, kind in settings.rewards.items():
         kinds[(clicks["metric"] == metric_key(metric)) & (clicks["unit"] != 0)] = REWARD_CODES[kind]
     clicks = clicks[places := np.flatnonzero(kinds >= 0)]
-    decisions, windows = np.zeros(len(clicks), DECISION), np.sort(windows, order=["unit", "time"])
-    if len(windows):
-        sought = np.empty(len(clicks), [("unit", np.int64), ("time", np.int64)])
-        sought["unit"], sought["time"] = clicks["unit"], clicks["time"] + EARLY
-        hosts = windows[windows[["unit", "time"]].astype(sought.dtype).searchsorted(sought, "right") - 1]
-        decisions["is_found"] = (hosts["unit"] == clicks["unit"]) & (hosts["time"] <= sought["time"])
-        for name in ("time", "arm", "window"):
-            decisions[name] = hosts[name] * decisions["is_found"]
+    decisions, known = (
+        np.zeros(len(clicks), DECISION),
+        np.flatnonzero(np.isin(clicks["unit"], windows["unit"])),
+    )
+    # In order of unit and time, a click's window is the last one before it, if that is its own unit's.
+    units = np.append(windows["unit"], clicks["unit"][known])
+    order = np.lexsort((np.append(windows["time"], clicks["time"][known] + EARLY), units))
+    is_click = order >= len(windows)
+    before = order[np.maximum.accumulate(np.where(is_click, 0, np.arange(len(order))))]
+    is_found = is_click & (before < len(windows)) & (units[before] == units[order])
+    found = known[order[is_found] - len(windows)]
+    decisions["is_found"][found] = 1
+    for name in ("time", "arm", "window"):
+        decisions[name][found] = windows[name][before[is_found]]
     is_inside = is_in_window(clicks["time"] - decisions["time"], decisions["window"])
     is_refused = clicks["refused_by"] >> kinds[places] & 1 == 1
     decisions["outcome"] = np.select([~is_inside, is_refused], [ORPHAN, INVALID], ACCEPTED)
