@@ -82,6 +82,21 @@ def test_what_a_bot_did_before_it_was_found_is_withdrawn():
     assert by_arm(engine, "mean") == pytest.approx(by_arm(clean, "mean"))
 
 
+def test_what_a_reset_has_forgotten_is_not_withdrawn_again():
+    def means(*parts):
+        engine = engine_with(arms=["a", "b"])
+        engine.process(*people())
+        for part in parts[:1]:
+            engine.process(*part)
+        engine.control("x", "reset")
+        for part in (people(600), *parts[1:]):
+            engine.process(*part)
+        pass_time(engine, 7200)
+        return by_arm(engine, "mean")
+
+    assert means(bots(size=2), bots(600)) == pytest.approx(means())
+
+
 def test_a_bot_stands_out_among_events_without_units():
     assert discounted(after([people(named_by=()), bots()]))["b"] == (300, 300)
 

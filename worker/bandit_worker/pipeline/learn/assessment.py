@@ -97,7 +97,7 @@ class Assessment:
             regret_interval=self._regret_interval(regret),
             gain=self._gain(),
             verdict=None if self._context else verdict_of(self._candidates, is_warming_up),
-            jump=jump_of(state.names, self._shown @ self._examination, self._delays, bool(self._context)),
+            jump=jump_of(state.names, self._shown @ self._examination, self._delays, self._settings),
             holdout=self._settings.holdout,
             lift=self._lift() if self._history.holdout.any() else None,
             uniform_share=allocation.uniform_share,

@@ -7,6 +7,7 @@ import numpy as np
 from bandit_worker.bandits.diagnostics.jumps import PLAUSIBLE_RISE, steepest_rise
 from bandit_worker.bandits.diagnostics.regret import Regrets
 from bandit_worker.columns.kernel import Floats, Ints, Table
+from bandit_worker.config.experiment import REWARD_RANGES, ExperimentConfig
 from bandit_worker.core.units import MINUTE, NEVER, SECOND
 from bandit_worker.messages.policy import Jump
 from bandit_worker.messages.report import DelayHistogram, Report, Timeline
@@ -29,7 +30,7 @@ def recent_parts(shown: Floats, last: Ints, now: int) -> Floats:
 
 
 def jump_of(
-    names: list[str], examined: Floats, delays: DelayDistribution, is_contextual: bool
+    names: list[str], examined: Floats, delays: DelayDistribution, settings: ExperimentConfig
 ) -> Jump | None:
     """`examined` is [epoch, arm] impressions, as if at the first position."""
     sums, exposure = delays.history.sums, delays.shown * delays.shares
@@ -39,11 +40,12 @@ def jump_of(
         earliest = int(delays.last.searchsorted(delays.last[earliest] - _JUMP_SPAN))
     rewards, squares = (sums[:, :, kind] * delays.due[:, None] for kind in (REWARD_SUMS, SQUARE_SUMS))
     # A contextual policy raises an arm's rate by learning whom to show it to.
-    plausible = PLAUSIBLE_RISE * (2 if is_contextual else 1)
+    plausible = PLAUSIBLE_RISE * (2 if settings.is_contextual else 1)
     if not (rise := steepest_rise(examined, delays.shares, rewards, squares, earliest, plausible)):
         return None
+    most = REWARD_RANGES[settings.reward][1]  # which a later position's factor may take it past
     since = datetime.fromtimestamp(delays.first[rise.epoch] // SECOND, UTC)
-    return Jump(arm=names[rise.arm], since=since, before=rise.before, after=rise.after)
+    return Jump(arm=names[rise.arm], since=since, before=min(rise.before, most), after=min(rise.after, most))
 
 
 def report_of(
