@@ -79,11 +79,11 @@ def test_a_click_goes_ahead_of_impressions_and_no_count_is_ahead_of_its_policy(s
 
 def test_a_change_goes_ahead_of_clicks_and_they_ahead_of_the_rest():
     queue = PublicationQueue()
-    queue.add(1, Outdated(set(), {"b", "c"}, {"a", "d"}), Tally(version=1))
-    queue.add(2, Outdated({"e"}, {"d"}, {"b"}), Tally(version=2))
-    assert [queue.take(only_urgent=True) for _ in range(5)] == ["e", "b", "c", "d", None]
+    queue.add(1, Outdated(set(), dict.fromkeys("cb"), {"a", "d"}), Tally(version=1))
+    queue.add(2, Outdated({"e"}, {"d": None}, {"b"}), Tally(version=2))
+    assert [queue.take(only_urgent=True) for _ in range(5)] == ["e", "c", "b", "d", None]
     assert queue.take_tally() is None
-    queue.add(3, Outdated(set(), {"e"}, set()), Tally(version=3))
+    queue.add(3, Outdated(set(), {"e": None}, set()), Tally(version=3))
     assert queue.take(only_urgent=False) == "a"
     assert queue.take_tally() == (2, Tally(version=2))
 

@@ -117,7 +117,7 @@ class Engine:
         version, assessment = self.policy(experiment).version, self._driver.learner.assessment(experiment)
         if assessment is None:
             raise NoPolicyError(f"{experiment!r} is archived, so only its last policy is left.")
-        return assessment.report(version)
+        return assessment.report(version).whole()
 
     @property
     def events(self) -> EventCounts:

@@ -25,7 +25,7 @@ class PublicationQueue:
         """Call at each tick. An experiment that is waiting already keeps its place, or gets a better one."""
         new = [name for name in set().union(*outdated) if name not in self._waiting]
         self._waiting.update(dict.fromkeys(sorted(new), offset))
-        self._urgent.update(dict.fromkeys(sorted(outdated.changed | outdated.clicked)))
+        self._urgent.update(outdated.clicked | dict.fromkeys(outdated.changed))
         for name in sorted(outdated.changed, reverse=True):
             self._urgent.move_to_end(name, last=False)
         self._tallies.append((offset, tally))

@@ -21,14 +21,13 @@ from bandit_worker.config.experiment import REWARD_RANGES
 from bandit_worker.core.units import NEVER, SECOND
 from bandit_worker.decision.scoring import DRAWS
 from bandit_worker.messages.policy import ArmPolicy, Comparison, Gain, Guardrail, Lift, Policy
-from bandit_worker.messages.report import Report
 from bandit_worker.pipeline.formats.snapshot import IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS
 from bandit_worker.pipeline.learn import comparisons, lifecycle
 from bandit_worker.pipeline.learn.context_model import ContextLearner
 from bandit_worker.pipeline.learn.delay import DelayDistribution
 from bandit_worker.pipeline.learn.experiment import Experiment
 from bandit_worker.pipeline.learn.history import by_position, is_never_negative
-from bandit_worker.pipeline.learn.reporting import jump_of, recent_parts, report_of
+from bandit_worker.pipeline.learn.reporting import ReportDraft, jump_of, recent_parts, report_of
 from bandit_worker.pipeline.learn.reservoir import Reservoir
 from bandit_worker.pipeline.learn.samples import feature_uses
 from bandit_worker.pipeline.learn.siblings import Lesson
@@ -109,7 +108,7 @@ class Assessment:
             discarded_events=state.discarded,
         )
 
-    def report(self, version: int) -> Report:
+    def report(self, version: int) -> ReportDraft:
         return report_of(self._experiment.state, self._regrets, self._delays, self._recent, version)
 
     def _fit_examination(self) -> Floats:

@@ -1,8 +1,7 @@
 """Groups evidence by experiment."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -27,25 +26,32 @@ class Cells(NamedTuple):
 def cells_by_experiment(
     inbox: list[Evidence], arm_names: dict[int, tuple[str, str]]
 ) -> Iterator[tuple[str | None, Cells]]:
-    """Adds any new names to `arm_names`. Arms that nobody has a name for come under None."""
+    """In the order of their first clicks, and then the rest.
+
+    Adds any new names to `arm_names`. Arms that nobody has a name for come under None.
+    """
     impressions = concatenate([each.impressions for each in inbox], IMPRESSION_CELL)
     clicks = concatenate([each.clicks for each in inbox], CLICK_CELL)
     samples = Samples.merge([each.samples for each in inbox])
     numbering = Numbering()
-    numbers = [numbering.number(table["arm"]) for table in (impressions, clicks, samples.rows)]
+    numbers = [numbering.number(table["arm"]) for table in (clicks, impressions, samples.rows)]
     keys = numbering.keys
     if not all(map(arm_names.__contains__, keys.tolist())):
         for evidence in inbox:
             if not all(map(arm_names.__contains__, evidence.names.keys.tolist())):
                 arm_names |= evidence.names.decode()
 
-    members: dict[str | None, list[int]] = defaultdict(list)
     names = [arm_names.get(key, (None, "")) for key in keys.tolist()]
+    members: dict[str | None, list[int]] = {experiment: [] for experiment, _ in names}
     for index in np.argsort(keys).tolist():  # so that the order of new arms does not depend on the events'
         members[names[index][0]].append(index)
+    grouped, sizes = (
+        np.fromiter(chain(*members.values()), np.int64),
+        np.fromiter(map(len, members.values()), int),
+    )
     group, place = np.empty((2, len(keys)), np.int64)
-    for number, indexes in enumerate(members.values()):
-        group[indexes], place[indexes] = number, np.arange(len(indexes))
+    group[grouped] = np.arange(len(members)).repeat(sizes)
+    place[grouped] = np.arange(len(keys)) - (sizes.cumsum() - sizes).repeat(sizes)
 
     def parts(arms: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
         """For each experiment its rows, and their arms' places among its own."""
@@ -58,7 +64,7 @@ def cells_by_experiment(
         for start, end in pairwise([0, *ends]):
             yield order[start:end], places[start:end]
 
-    for (experiment, indexes), shown, clicked, sampled in zip(
+    for (experiment, indexes), clicked, shown, sampled in zip(
         members.items(), *map(parts, numbers), strict=True
     ):
         if len((own := samples).rows):

@@ -69,7 +69,8 @@ class Outdated(NamedTuple):
 
     changed: set[str]
     """By their settings or by an operator, or they have ended."""
-    clicked: set[str]
+    clicked: dict[str, None]
+    """In the order in which their clicks came."""
     aged: set[str]
     """They have only had impressions, or grown older."""
 
@@ -93,7 +94,7 @@ class Learner:
         self._inbox: list[Evidence] = []
         self._inbox_bytes = 0
         self._arm_names: dict[int, tuple[str, str]] = {}
-        self.changed, self.clicked, self.aged = set[str](), set[str](), set[str]()
+        self.changed, self.clicked, self.aged = set[str](), dict[str, None](), set[str]()
         """See `Outdated`."""
         self.has_news = False
         """Whether anything but ticks has arrived since the last tick."""
@@ -156,7 +157,7 @@ class Learner:
     def take_outdated(self) -> Outdated:
         """Since the last call."""
         outdated = Outdated(self.changed, self.clicked, self.aged)
-        self.changed, self.clicked, self.aged = set(), set(), set()
+        self.changed, self.clicked, self.aged = set(), {}, set()
         return outdated
 
     def policy(self, name: str, published_at: datetime) -> Policy | None:
@@ -337,7 +338,7 @@ class Learner:
     def _enforce_guardrails(self) -> None:
         """Only at ticks, which are in the log, so that every worker stops the same arms."""
         guarded = self.experiments.guarded
-        for name in sorted(guarded & self.changed | guarded & self.clicked | guarded & self.aged):
+        for name in sorted(guarded & self.changed | guarded & self.clicked.keys() | guarded & self.aged):
             stops = self.experiments[name].enforce_guardrails(self.click_clock, self._state.max_event_time)
             if stops:
                 self.changed.add(name)
@@ -400,7 +401,10 @@ class Learner:
         state.untracked_events += untracked
         experiments.arms += len(experiment) - arms_before
         experiments.note_traffic(name)
-        (self.clicked if len(cells.clicks) else self.aged).add(name)
+        if len(cells.clicks):
+            self.clicked[name] = None
+        else:
+            self.aged.add(name)
 
     def _index_arms(self) -> None:
         self._arm_names = {

@@ -1,6 +1,9 @@
 """From an experiment's history to the report that goes with its policy, and to any jump in it."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +19,7 @@ from bandit_worker.pipeline.formats.snapshot import IMPRESSION_SUMS, REWARD_SUMS
 from bandit_worker.pipeline.learn.delay import DelayDistribution
 
 _ARMS_IN_TIMELINE = 8
+_NO_TIMELINE = Timeline(times_s=[], shares={}, regret=[], even_split_regret=[])
 _JUMP_SPAN = 60 * MINUTE
 _RECENT_SPAN, _RECENT_IMPRESSIONS = MINUTE, 1000
 _DELAY_MIDDLES, _DELAY_EDGES_S = DELAY_EDGES / 2**0.25, (DELAY_EDGES / SECOND).round(3).tolist()
@@ -48,34 +52,47 @@ def jump_of(
     return Jump(arm=names[rise.arm], since=since, before=min(rise.before, most), after=min(rise.after, most))
 
 
+class ReportDraft(NamedTuple):
+    """As lists, a timeline is several times larger than as arrays, and most reports are never stored."""
+
+    summary: Report
+    """With an empty timeline."""
+    timeline: Callable[[], Timeline]
+
+    def whole(self) -> Report:
+        return self.summary.model_copy(update={"timeline": self.timeline()})
+
+
 def report_of(
     state: ExperimentState, regrets: Regrets, delays: DelayDistribution, recent: Floats, version: int
-) -> Report:
+) -> ReportDraft:
     shown, first, last = delays.shown, delays.first, delays.last
     recent = recent / max(float(recent @ shown), 1)
     # An epoch's impressions are taken to be evenly spread.
     still_open = ((last - (delays.clock - delays.window)) / np.maximum(last - first, 1)).clip(0, 1)
-    return Report(
+    summary = Report(
         version=version,
         regret_per_impression=max(recent @ regrets.of_traffic, 0),
         even_split_regret_per_impression=recent @ regrets.of_even_split,
         even_split_regret=regrets.of_even_split.sum(),
         pending_impressions=round(float(still_open @ shown)),
-        timeline=_timeline(state, regrets, shown, first, last),
+        timeline=_NO_TIMELINE,
         delays=_delays(state.history.arrivals, delays.window),
     )
+    by_arm = state.history.sums[:, :, IMPRESSION_SUMS] / np.maximum(shown, 1)[:, None]
+    return ReportDraft(summary, partial(_timeline, state.names.copy(), by_arm, regrets, shown, first, last))
 
 
-def _timeline(state: ExperimentState, regrets: Regrets, shown: Floats, first: Ints, last: Ints) -> Timeline:
+def _timeline(
+    names: list[str], by_arm: Floats, regrets: Regrets, shown: Floats, first: Ints, last: Ints
+) -> Timeline:
     steps = shown.nonzero()[0]
-    shares = state.history.sums[steps, :, IMPRESSION_SUMS] / shown[steps, None]
+    shares = by_arm[steps]
     # Steps are narrower near the present, so this favours the arms that lead now.
     leading = (-shares.sum(axis=0)).argsort(kind="stable")[:_ARMS_IN_TIMELINE].tolist()
     return Timeline(
         times_s=(np.concatenate([first[steps[:1]], last[steps]]) / SECOND).round(3).tolist(),
-        shares=dict(
-            zip([state.names[arm] for arm in leading], shares.T[leading].round(4).tolist(), strict=True)
-        ),
+        shares=dict(zip([names[arm] for arm in leading], shares.T[leading].round(4).tolist(), strict=True)),
         regret=np.maximum(regrets.of_traffic.cumsum()[steps], 0).tolist(),
         even_split_regret=regrets.of_even_split.cumsum()[steps].tolist(),
     )

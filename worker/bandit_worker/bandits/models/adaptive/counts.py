@@ -4,6 +4,7 @@ With the dispersion φ = variance / mean of one impression's reward, reward / φ
 of a Poisson count with exposure impressions / φ and the same rate (quasi-likelihood: Wedderburn, 1974).
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from bandit_worker.bandits.models.adaptive.timing import initial_levels, timing_of
 from bandit_worker.bandits.models.conjugate import VARIANCE_PSEUDO_CLICKS, PooledMoments, pooled_moments
 from bandit_worker.bandits.models.observations import Observations
-from bandit_worker.columns.kernel import Floats, Ints
+from bandit_worker.columns.kernel import Floats, Ints, kernel
 
 _PERIODS_PER_OCTAVE, _EVEN_PERIODS = 2, 16
 _CLICKS_IN_SHORTEST_PERIOD = 20
@@ -123,8 +124,20 @@ def _moments(seen: Observations, pooled: PooledMoments) -> tuple[Floats, Floats]
 
 def _periods(clicks: Floats) -> Ints:
     """Joins epochs that have few clicks. The newest periods are short, so that a change shows at once."""
-    newer = np.cumsum(clicks[::-1])[::-1] - clicks / 2 + _CLICKS_IN_SHORTEST_PERIOD
-    total = clicks.sum() + _CLICKS_IN_SHORTEST_PERIOD * _EVEN_PERIODS
-    places = _PERIODS_PER_OCTAVE * np.log2(newer / _CLICKS_IN_SHORTEST_PERIOD) + _EVEN_PERIODS * newer / total
-    places = places.astype(np.int64)
-    return np.cumsum(places != np.concatenate([places[:1], places[:-1]]))
+    periods = np.empty(len(clicks), np.int64)
+    _number_periods(clicks, periods)
+    return periods
+
+
+@kernel
+def _number_periods(clicks: Floats, periods: Ints) -> None:
+    total, later = clicks.sum() + _CLICKS_IN_SHORTEST_PERIOD * _EVEN_PERIODS, 0.0
+    for epoch in range(len(clicks) - 1, -1, -1):
+        later += clicks[epoch]
+        newer = later - clicks[epoch] / 2 + _CLICKS_IN_SHORTEST_PERIOD
+        octaves = math.log2(newer / _CLICKS_IN_SHORTEST_PERIOD)
+        periods[epoch] = int(_PERIODS_PER_OCTAVE * octaves + _EVEN_PERIODS * newer / total)
+    period, before = -1, 0
+    for epoch, place in enumerate(periods):
+        period, before = period + (epoch == 0 or place != before), place
+        periods[epoch] = period

@@ -41,8 +41,11 @@ class Dynamics(NamedTuple):
         return bool(self.arm_drift or self.arm_jumps or self.arm_trend)
 
     def scaled(self, cv: float) -> Self:
-        variances = ("level_drift", "arm_drift", "level_trend", "arm_trend")
-        return self._replace(**{name: getattr(self, name) * cv**2 for name in variances})
+        level_drift, level_jumps, arm_drift, arm_jumps, level_trend, arm_trend = self
+        unit = cv**2
+        return type(self)(
+            level_drift * unit, level_jumps, arm_drift * unit, arm_jumps, level_trend * unit, arm_trend * unit
+        )
 
 
 class FilterInput(NamedTuple):
