@@ -329,3 +329,14 @@ def test_a_reward_that_is_held_up_within_the_allowed_lateness_is_compared():
     move_on(engine, 86500)
     engine.process(clicks=clicks[400:])
     assert lifts(engine)["b"].lift == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("holdout", [False, "false"], ids=["fast path", "slow path"])
+def test_an_arm_that_is_offered_only_to_better_customers_gains_nothing_by_it(holdout):
+    engine = engine_with(arms=["a", "members", "guests"], policy="random")
+    for arm, clicks in (("members", 600), ("guests", 100)):
+        for shown_arm, eligible in (("a", ["a", arm]), (arm, [arm, "a"])):
+            engine.process(*batch({shown_arm: (clicks, 2000)}, span=600, eligible=eligible, holdout=holdout))
+    pass_time(engine, 7200)
+    lifts = {each.arm: each.lift for each in engine.policy("x").comparisons}
+    assert lifts == pytest.approx({"members": 0, "guests": 0}, abs=0.01)

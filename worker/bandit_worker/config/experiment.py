@@ -15,6 +15,7 @@ from bandit_worker.config.section import Section, suggestion
 from bandit_worker.core.feature_values import as_category
 from bandit_worker.core.limits import (
     MAX_ARMS,
+    MAX_ARMS_COMPARED_UNASKED,
     MAX_MODEL_NUMBERS,
     MAX_REWARD,
     MAX_WATCHED_METRICS,
@@ -159,6 +160,14 @@ class ExperimentConfig(Section):
     def wants_comparisons(self) -> bool:
         """Whether they are the point of the experiment, so that the control is guaranteed traffic."""
         return bool(self.is_by_unit or self.control or self.watch)
+
+    @property
+    def is_compared(self) -> bool:
+        return (
+            self.control_arm is not None
+            and (self.wants_comparisons or len(self.arms or ()) <= MAX_ARMS_COMPARED_UNASKED)
+            and (self.holdout > 0 or not self.is_contextual)
+        )
 
     @property
     def is_logistic(self) -> bool:

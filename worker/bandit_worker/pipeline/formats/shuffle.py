@@ -73,6 +73,8 @@ RESTRICTED = -2
 _ORIGIN = ("id_low", "id_high", "input_id", "offset")
 HOLDOUT, KEPT = 1, 2
 """An impression's `flags`, as its event has them."""
+AUDIENCE_SHIFT, AUDIENCES = 3, 1 << 10
+"""Above its flags, an impression has a number for its set of eligible arms, where arms are compared."""
 DISCOUNTED = 4
 """Among a cell's `flags` in the learner: it takes an outlying unit's events back, but not from the totals."""
 

@@ -12,7 +12,9 @@ from bandit_worker.core.limits import MAX_EXPERIMENTS
 from bandit_worker.pipeline.formats.shuffle import Rule
 from bandit_worker.pipeline.ingest.features import FeatureTables
 
-_RULE = table_type("key", "window", "reward_code", "watch", "features_key", "first_feature", "features")
+_RULE = table_type(
+    "key", "window", "reward_code", "watch", "is_compared", "features_key", "first_feature", "features"
+)
 
 
 class Experiments:
@@ -25,7 +27,7 @@ class Experiments:
         first_feature = 0
         for index, (name, each) in enumerate(zip(self.names, self.settings, strict=True)):
             rule = Rule.of(each)
-            join_rule = (hash_text(name), rule.window, rule.reward_code, rule.watch)
+            join_rule = (hash_text(name), rule.window, rule.reward_code, rule.watch, each.is_compared)
             self.rules[index] = (*join_rule, each.features_key, first_feature, len(each.used_features))
             first_feature += len(each.used_features)
         self.context_width = int((self.rules["features"] + 1)[self.rules["features_key"] > 0].max(initial=0))

@@ -39,6 +39,7 @@ from bandit_worker.pipeline.formats.shuffle import (
     metric_key,
     reward_mask,
 )
+from bandit_worker.pipeline.ingest.audiences import WANTED, number_audiences
 from bandit_worker.pipeline.ingest.experiments import Experiments
 from bandit_worker.pipeline.ingest.features import Vocabulary, feature_field, read_features
 from bandit_worker.pipeline.ingest.mapper import Events
@@ -147,6 +148,7 @@ class Extractor:
             _extract_impressions(
                 *shared, known.rules, known.untagged, features.features, features.vocabulary, contexts, arms
             )
+            number_audiences(events, self._scratch, statuses, rows)
         return Extracted(rows, statuses, contexts, arms)
 
     def names(self, records: Table, data: Bytes) -> list[tuple[str, str]]:
@@ -248,7 +250,9 @@ def _extract_impressions(
             HOLDOUT * tokens[leaves[_HOLDOUT, 0]]["value"] | KEPT * tokens[leaves[_KEPT, 0]]["value"]
         )
         row["policy_version"] = NO_VERSION if version["kind"] == NULL else version["value"]
-        if tokens[leaves[_ELIGIBLE, 0]]["kind"] != NULL or row["flags"] & KEPT:
+        is_restricted = tokens[leaves[_ELIGIBLE, 0]]["kind"] != NULL
+        row["flags"] |= WANTED * (is_restricted and experiment >= 0 and rule["is_compared"] != 0)
+        if is_restricted or row["flags"] & KEPT:
             row["policy_version"] = RESTRICTED
         if is_exposure and row["unit"]:
             (row["id_low"], row["id_high"]), row["unit_experiment"] = id_of_unit(row["unit"]), key

@@ -49,6 +49,8 @@ class Events(NamedTuple):
     text: Bytes
     is_deferred: Bools
     """To the slow path, since its tokens may not be valid."""
+    eligible: tuple[Table, Table] | None = None
+    """Each event's list of eligible arms, and the elements of them all."""
 
 
 @cache
@@ -139,14 +141,16 @@ class Mapper:
             if not len(table) or mapping.time_format or not is_plain(table[:, leaf], queries.text):
                 table = copy_tokens(table)
                 is_deferred |= self._read_times(queries, root, path, table[:, leaf])
+        eligible = None
         for path, leaf in zip(
             mapping.paths.get("eligible", ()), self.leaves.get("eligible", ()), strict=True
         ):
             if not len(table) or (table["kind"][:, leaf] == LIST).any():
                 heads, elements = queries.lists(queries.evaluate(path.tree, root))
-                is_bad = self._arm_names.violated(queries.tokens(elements).reshape(-1, 1), queries.text)
+                eligible = heads, queries.tokens(elements)
+                is_bad = self._arm_names.violated(eligible[1].reshape(-1, 1), queries.text)
                 is_deferred[owners_of(heads)[is_bad]] = True
-        return Events(records, items, table, queries.text, is_deferred)
+        return Events(records, items, table, queries.text, is_deferred, eligible)
 
     def _unset_rules(self) -> Iterator[tuple[int, bool, int]]:
         """A leaf that two fields share may be absent for only one, which the slow path can tell."""

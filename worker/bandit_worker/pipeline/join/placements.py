@@ -35,6 +35,5 @@ class Placements:
 def _hash_placements(rows: Table, keys: Ints) -> None:
     for index in range(len(rows)):
         row = rows[index]
-        # Below 2**42 microseconds and 2**10 positions, so no two overlap. A code is small, or a hash.
-        rules = row["window"] << 16 | row["position"] << 4 | row["flags"]
+        rules = scramble(row["window"]) + (row["flags"] << 10 | row["position"])
         keys[index] = row["arm"] ^ scramble(rules ^ row["reward_code"] << 1 ^ row["watch"])

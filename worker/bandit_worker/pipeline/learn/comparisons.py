@@ -8,7 +8,7 @@ import numpy as np
 from bandit_worker.bandits.diagnostics.comparisons import ERROR_RATE
 from bandit_worker.columns.kernel import Bools, Floats, Ints, Table
 from bandit_worker.config.experiment import ExperimentConfig
-from bandit_worker.core.limits import MAX_ARMS_COMPARED_UNASKED, MAX_COMPARISONS
+from bandit_worker.core.limits import MAX_COMPARISONS
 from bandit_worker.core.units import NEVER, micros
 from bandit_worker.messages.policy import Comparison
 from bandit_worker.pipeline.formats.shuffle import DISCOUNTED, HOLDOUT, KEPT, reward_code, watched_codes
@@ -31,11 +31,7 @@ def configure(state: ExperimentState, before: ExperimentConfig, settings: Experi
         getattr(before, key) != getattr(settings, key)
         for key in ("reward", "goal", "attribution", "is_contextual")
     )
-    is_compared = (
-        control in lifecycle.known_arms(settings)
-        and (settings.wants_comparisons or len(settings.arms or ()) <= MAX_ARMS_COMPARED_UNASKED)
-        and (settings.holdout > 0 or not settings.is_contextual)
-    )
+    is_compared = settings.is_compared and control in lifecycle.known_arms(settings)
     since = min(int(state.arms["last_seen"].max(initial=NEVER)), now) + 1
     old, state.metrics = state.metrics, {}
     for name, code in ({settings.goal: reward_code(settings)} | watched_codes(settings)).items():

@@ -27,6 +27,7 @@ from bandit_worker.columns.grouping import SUM, SUM_FLOATS, combine
 from bandit_worker.columns.kernel import Bools, Floats, Ints, Row, Table, concatenate, inlined, kernel
 from bandit_worker.core.limits import MAX_STRATA_ROWS
 from bandit_worker.pipeline.formats.evidence import DELAY_EDGES, NO_DELAY, delay_bin
+from bandit_worker.pipeline.formats.shuffle import AUDIENCE_SHIFT, AUDIENCES
 from bandit_worker.pipeline.formats.snapshot import FOLDED, REWARD_SIZE, SLOT, StrataState
 from bandit_worker.pipeline.learn.epochs import widened
 
@@ -37,7 +38,7 @@ _MOST_SLOTS = 2048  # in a window
 _CONTROL_IMPRESSIONS = 10
 _TIME_BITS, _POSITION_BITS = 9, 10  # a block has 2**9 of the join's widest buckets
 _TIME_LEVEL = BLOCK_LEVEL - _TIME_BITS
-_BLOCK_SHIFT = _TIME_BITS + _POSITION_BITS
+_BLOCK_SHIFT = _TIME_BITS + _POSITION_BITS + (AUDIENCES - 1).bit_length()
 _CLOSED = len(DELAY_EDGES)  # as an age
 _SLOT_SUMS = np.array([SUM, SUM_FLOATS, SUM_FLOATS, SUM_FLOATS])
 _SIZE_SUMS = np.array([SUM, SUM_FLOATS])
@@ -188,10 +189,13 @@ def _coarsen(strata: StrataState, level: int) -> None:
 
 @inlined
 def _start_row(row: Row, cell: Row, arm: int, level: int) -> None:
-    """A `slot` sorts by block, then by position, and then by time."""
+    """A `slot` sorts by block, then by audience and position, and then by time."""
     time = (cell["bucket"] << cell["level"]) >> level << level - _TIME_LEVEL
-    block, position = time >> _TIME_BITS, max(cell["position"], 1)
-    row["slot"] = block << _BLOCK_SHIFT | position << _TIME_BITS | time & (1 << _TIME_BITS) - 1
+    block, place = (
+        time >> _TIME_BITS,
+        cell["flags"] >> AUDIENCE_SHIFT << _POSITION_BITS | max(cell["position"], 1),
+    )
+    row["slot"] = block << _BLOCK_SHIFT | place << _TIME_BITS | time & (1 << _TIME_BITS) - 1
     row["arm"] = arm
 
 
