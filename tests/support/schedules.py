@@ -191,7 +191,7 @@ def _run_schedule(seed):
     traffic = generate_units(seed, 30, span // 2) if is_by_unit else generate(seed, 120, span, outage=outage)
     traffic = reshape(traffic, seed) if is_shaped else traffic
     world.fault_rate = rng.choice([0.003, 0.01, 0.03])
-    *slices, last = traffic.slices(rng.choice([8, 20]) * MINUTE)
+    *slices, last = traffic.slices(rng.choice([20, 40] if is_by_unit else [8, 20]) * MINUTE)
     backlog = rng.choice([0, 0, len(slices) // 2])
     for number, sends in enumerate(slices):
         world.produce(sends)
