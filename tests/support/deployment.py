@@ -194,7 +194,7 @@ class Deployment:
         return [record for partition in partitions for record in self.store.read(partition, 0)]
 
     def policies(self):
-        return [json.loads(record.value) for record in self.read(self.kafka.policies_topic)]
+        return [json.loads(record.value) for record in self.read(self.kafka.policies_topic) if record.value]
 
     def weights(self, experiment):
         policies = [each for each in self.status()["policies"] if each["experiment"] == experiment]

@@ -21,7 +21,7 @@ class MemoryCluster:
         """Of an offered record."""
 
     def append(self, partition, value, key=None, group=None):
-        assert len(value) < 1_000_000 or key, "Kafka would refuse this by default."
+        assert key or len(value) < 1_000_000, "Kafka would refuse this by default."
         self.records[partition].append(Record(len(self.records[partition]), key, value, group))
 
     def partitions(self, topics):
@@ -95,7 +95,7 @@ class MemoryClient:
     def offer(self, topic, offers):
         for offer in offers:
             records, refusals = offer.records, 0
-            while any(len(value) > self.cluster.most_bytes for _, value in records):
+            while any(len(value or b"") > self.cluster.most_bytes for _, value in records):
                 refusals += 1
                 records = offer.smaller(offer, refusals)
             partition, offer.written = self._partition_of(topic, offer.key), records or None

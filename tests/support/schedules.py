@@ -130,8 +130,8 @@ class World:
             for process in list(self.processes):
                 self.turn(process)
 
-    def status(self):
-        return read_status(self.config, MemoryClient(self.cluster, "")).model_dump()
+    def status(self, archived=False):
+        return read_status(self.config, MemoryClient(self.cluster, ""), archived).model_dump()
 
     def read(self, topic):
         """With the records that were deleted."""
@@ -139,7 +139,7 @@ class World:
 
     def published(self):
         records = self.cluster.records[Partition(self.config.kafka.policies_topic, 0)]
-        return [json.loads(record.value) for record in records]
+        return [json.loads(record.value) for record in records if record.value]
 
     def _expel(self, process):
         if process.client in self.cluster.members:

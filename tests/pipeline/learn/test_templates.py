@@ -147,3 +147,15 @@ def test_a_gradual_snapshot_is_of_its_first_moment_whatever_happens_meanwhile():
     while not snapshot.is_taken:
         messages += snapshot.take(1)
     assert SNAPSHOT.encode(decode_snapshot(messages)) == expected != SNAPSHOT.encode(learner.snapshot())
+
+
+def test_a_template_has_a_starting_policy_and_no_event_can_name_it():
+    engine = Engine(config_of({"article-*": {"disabled": ["z"]}, "box-*": {"arms": ["a", "b"]}, "*": {}}))
+    assert [(arm.arm, arm.status) for arm in engine.policy("article-*").arms] == [("z", "disabled")]
+    assert [arm.weight for arm in engine.policy("box-*").arms] == pytest.approx([0.5, 0.5], abs=0.01)
+    for name in ("article-*", "*", "a*b"):
+        (letter,) = engine.process([shown("1", 0, experiment=name)])
+        assert "not in the config" in letter.reason
+    assert live(engine) == []
+    with pytest.raises(ValueError, match="is a template"):
+        engine.control("box-*", "freeze")

@@ -237,6 +237,8 @@ class Config(Section):
         if self.default_experiment and not self.settings_of(self.default_experiment):
             hint = suggestion(self.default_experiment, list(self.experiments))
             raise ValueError(f"default_experiment {self.default_experiment!r} has no table; {hint}")
+        if is_template(self.default_experiment or ""):
+            raise ValueError("default_experiment is a template; give the name of one experiment")
         for name, settings in self.experiments.items():
             if settings.archive_after and not is_template(name):
                 raise ValueError(

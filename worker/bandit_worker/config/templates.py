@@ -16,6 +16,8 @@ def table_of(experiment: str, tables: Collection[str]) -> str | None:
     """The one of its own name, or else the matching template that spells out the most."""
     if experiment in tables:
         return experiment
+    if is_template(experiment):  # no experiment has such a name
+        return None
     matching = (each for each in tables if is_template(each) and fnmatchcase(experiment, _escaped(each)))
     return min(matching, key=lambda each: (each.count("*") - len(each), each), default=None)
 

@@ -7,7 +7,13 @@ import msgspec
 from bandit_worker.kafka_common.records import ReadableTopic
 
 UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
-_LOOKS_BACK = (1, 16, 256)  # records, since other writers may leave no replay position
+_LOOKS_BACK = (
+    1,
+    16,
+    256,
+    4096,
+    65_536,
+)  # records, since tombstones and other writers leave no replay position
 
 
 class ReplayPosition(msgspec.Struct):
@@ -16,7 +22,7 @@ class ReplayPosition(msgspec.Struct):
     offsets: list[int]
     """For each partition."""
     keys: int
-    """How many there were. Finding fewer shows that the offsets are another topic's, as in a mirror."""
+    """With the tombstones. Finding fewer shows that the offsets are another topic's, as in a mirror."""
 
     def added_to(self, value: bytes) -> bytes:
         """`value` is a JSON object with at least one field."""

@@ -43,7 +43,8 @@ class Fetch(NamedTuple):
     """Whether reading on at once would bring more. Behind an open transaction there is lag, but no more."""
 
 
-KeyedValues = list[tuple[bytes, bytes]]
+KeyedValues = Sequence[tuple[bytes, bytes | None]]
+"""None is a tombstone."""
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +64,7 @@ class Offer:
     @property
     def size_bytes(self) -> int:
         """Roughly, since parts are of one size but for the last."""
-        return len(self.records) * len(self.records[0][1])
+        return len(self.records) * len(self.records[0][1] or b"")
 
 
 class Store(Protocol):

@@ -1,7 +1,8 @@
 """Publishes to a compacted topic, and follows what this worker or anyone else has published there."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import product
 from typing import Protocol
 
 from bandit_worker.core.errors import BanditError
@@ -10,7 +11,7 @@ from bandit_worker.kafka_common.records import Record
 from bandit_worker.kafka_common.replay_positions import ReplayPosition
 from bandit_worker.log.ports import KeyedValues, Offer, Store, Writer, partitions_in
 from bandit_worker.messages import parts
-from bandit_worker.pipeline.formats.manifest import MANIFEST_KEY
+from bandit_worker.pipeline.formats.manifest import MANIFEST_KEY, RESULT_PREFIX
 
 logger = logging.getLogger(__name__)
 
@@ -48,23 +49,35 @@ class Published(PublicationReader):
     is current but older than the generation, and moves the replay position to the generation's start.
     """
 
-    def __init__(self, store: Store, topic: str) -> None:
-        super().__init__(_StoredTopic(store, topic), MANIFEST_KEY)
+    def __init__(self, store: Store, topic: str, is_wanted: Callable[[bytes], bool] = lambda _: True) -> None:
+        self._unseen: set[bytes] = set()
+        super().__init__(_StoredTopic(store, topic), MANIFEST_KEY, is_wanted)
         self._store, self.topic = store, topic
         self._has_split: set[bytes] = set()
         self._generation_offsets, self._generation_start_bytes = self._offsets, self._read_bytes
         # What was read counts towards the first one, or a writer that kept restarting would never end one.
-        self._growth_from_bytes = 0
+        self._growth_from_bytes, self._earlier_endings = 0, self._endings
 
-    def write(self, writer: Writer, group: str, messages: Mapping[bytes, Message]) -> None:
-        """Returns once they are durable or refused. While nobody else writes, nothing need be read back."""
+    def refresh(self) -> set[bytes]:
+        keys, self._unseen = self._unseen, set()
+        return keys | super().refresh()
+
+    def write(self, writer: Writer, group: str, messages: Mapping[bytes, Message | None]) -> list[Offer]:
+        """Returns once they are durable or refused. While nobody else writes, nothing need be read back.
+
+        None ends a key.
+        """
         if messages and self._is_generation_over():
             self._end_generation(writer)
         offers = []
         for key, message in messages.items():
+            if message is None:
+                offers.append(self._tombstones(key, group))
+                continue
             value = self._with_position(message.model_dump_json().encode())
             offers.append(self._offer(key, Publication(message.version, group, value), [(key, value)]))
         self._send(writer, offers)
+        return offers
 
     def check_group_conflicts(
         self, group: str, experiments: Collection[str], before_us: bool = False
@@ -93,6 +106,12 @@ class Published(PublicationReader):
 
         return Offer(key, records, publication.group, in_parts)
 
+    def _tombstones(self, key: bytes, group: str) -> Offer:
+        self._has_split.discard(key)
+        places = product((0, 1), range(self._most_parts.get(key, 0)))
+        keys = [*(parts.key_of(key, *place) for place in places), key]
+        return Offer(key, [(each, None) for each in keys], group, lambda *_: [])
+
     def _send(self, writer: Writer, offers: list[Offer]) -> None:
         writer.offer(self.topic, offers)
         writer.flush()
@@ -100,7 +119,8 @@ class Published(PublicationReader):
             for key, value in offer.written or ():
                 self._known_ahead += 1
                 self._note(key, value, offer.group)
-            if len(offer.written or ()) > len(offer.records) and offer.key not in self._has_split:
+            is_split = len(offer.written or ()) > len(offer.records)
+            if is_split and offer.key in self.highest and offer.key not in self._has_split:
                 self._has_split.add(offer.key)
                 logger.warning(
                     "%r is too large for %s, and is published in parts. For a client that cannot join "
@@ -116,15 +136,30 @@ class Published(PublicationReader):
 
     def _end_generation(self, writer: Writer) -> None:
         """The copies keep their bytes and their group, so to every reader they are repeats."""
-        self.refresh()  # so as not to copy over what another group has just replaced
+        self._unseen = self.refresh()  # so as not to copy over what another group has just replaced
         copies = [
             self._offer(key, self.highest[key], stored.records)
             for key, stored in self._stored.items()
             if stored.read_at_bytes < self._generation_start_bytes
         ]
-        position = ReplayPosition(self._generation_offsets, len(self._stored))
+        position = ReplayPosition(
+            self._generation_offsets, len(self._stored) + self._endings - self._earlier_endings
+        )
+        self._earlier_endings = self._endings
         self._generation_offsets, self._generation_start_bytes = self._offsets, self._read_bytes
         self._send(writer, copies)
         self._growth_from_bytes = self._read_bytes
         if all(copy.written for copy in copies):
             self._position = position
+
+
+def follow_status(store: Store, topic: str) -> Published:
+    """Without the results of archived experiments, which only grow in number, and are never copied."""
+    return Published(store, topic, lambda key: not key.startswith(RESULT_PREFIX))
+
+
+def read_results(store: Store, topic: str) -> list[Publication]:
+    """From the status topic, in the order in which they ended."""
+    source = _StoredTopic(store, topic)
+    found = PublicationReader(source, is_wanted=lambda key: key.startswith(RESULT_PREFIX), from_start=True)
+    return sorted(found.highest.values(), key=lambda each: each.version)

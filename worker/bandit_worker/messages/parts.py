@@ -1,7 +1,7 @@
 """A published message that is too large for its topic, in parts.
 
 The parts have keys of their own, in two sets that take turns. So compaction leaves the last whole message
-alone while the next is being written, and needs no tombstones.
+alone while the next is being written.
 """
 
 import msgspec
@@ -9,6 +9,7 @@ import msgspec
 _INFIX = b"/parts/"
 # In characters. Compressed, the first fits Kafka's default message size unless the text is very unusual.
 _LENGTHS = (800_000, 160_000, 32_000)
+MOST_PARTS = 10_000
 
 
 class Part(msgspec.Struct):
@@ -27,11 +28,15 @@ def split(key: bytes, value: bytes, version: int, turn: int, attempt: int) -> li
     starts = range(0, len(text), lengths[0]) if lengths else range(0)
     return [
         (
-            b"%b%b%d/%d" % (key, _INFIX, turn, number),
+            key_of(key, turn, number),
             msgspec.json.encode(Part(version, number, len(starts), text[start : start + starts.step])),
         )
         for number, start in enumerate(starts)
     ]
+
+
+def key_of(key: bytes, turn: int, number: int) -> bytes:
+    return b"%b%b%d/%d" % (key, _INFIX, turn, number)
 
 
 def place_of(part_key: bytes) -> tuple[bytes, int]:

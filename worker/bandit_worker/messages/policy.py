@@ -187,11 +187,17 @@ class Policy(Versioned):
     arms: list[ArmPolicy]
     state: Literal["learning", "frozen", "shipped", "archived"] = "learning"
     """When `shipped`, one arm has a weight of 1 and the others 0, and units leave their arms for it."""
+    template_name: str | None = None
+    """The table that it started from. Under that name itself is what its new experiments are served."""
+    started_at: datetime | None = None
+    """The time of its first impression. A name that is used again starts anew."""
     attribution: Literal["impression", "unit"] = "impression"
     """With `unit`, an arm's `impressions` are its units."""
     sticky: bool = True
     """Whether a selector keeps a unit on its first arm. In a unit experiment it then must."""
     goal: str = CLICK_METRIC
+    rewards: dict[str, Literal["bernoulli", "poisson", "gaussian"]] = Field(default_factory=dict)
+    """The kind of the goal and of each watched metric."""
     control: str | None = None
     comparisons: list[Comparison] = Field(default_factory=list)
     guardrails: dict[str, Guardrail] = Field(default_factory=dict)
@@ -228,6 +234,15 @@ class Policy(Versioned):
     """For an `adaptive` experiment of a template, once five of them have had some traffic."""
     discarded_events: int = 0
     """Accepted events that the model did not learn from, since they were read under other settings."""
+
+    @property
+    def has_results(self) -> bool:
+        """Whether it is of an experiment, and not a template, and has had an arm to serve."""
+        return self.experiment != self.template_name and any(arm.weight for arm in self.arms)
+
+    @property
+    def is_live(self) -> bool:
+        return self.state != "archived" and self.has_results
 
     @property
     def watched(self) -> list[str]:

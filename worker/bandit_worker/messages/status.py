@@ -58,6 +58,8 @@ class Tally(Versioned):
     """Input offsets that were deleted or skipped before they were read."""
     untracked_events: int = 0
     """Accepted events that are in no arm's totals, because there were too many arms or experiments."""
+    archived_experiments: int = 0
+    """How many times an experiment has ended: by silence, by an operator or by leaving the config."""
     troubles: list[Trouble] = Field(default_factory=list)
     """Of all workers."""
 
@@ -90,6 +92,15 @@ class Status(Model):
             *problems,
             *(each.text for each in tally.troubles),
             *tally.warnings(),
-            *(text for each in policies for text in each.warnings()),
+            *(text for each in policies if each.state != "archived" for text in each.warnings()),
         ]
         return cls(policies=policies, events=tally.events, warnings=warnings)
+
+
+def with_results(live: list[Policy], results: Iterable[Policy]) -> list[Policy]:
+    """The last result of each run that has ended. One that left the config and came back has not."""
+    runs = {(each.experiment, each.started_at): each for each in results}
+    for each in live:
+        runs.pop((each.experiment, each.started_at), None)
+        runs.pop((each.experiment, None), None)
+    return [*live, *runs.values()]

@@ -26,7 +26,9 @@ def inherit_actions(kafka: KafkaConfig, log: Log) -> None:
     for each in Published(log.store, kafka.policies_topic).highest.values():
         with suppress(ValidationError):  # anyone may have written to the topic
             if b'"actions":[{' in each.value and (policy := Policy.model_validate_json(each.value)).actions:
-                policies.append(policy.model_dump_json())
+                done = [action.action for action in policy.actions if not action.refused]
+                if not each.is_archived or done[-1:] == ["archive"]:  # else it only left the config
+                    policies.append(policy.model_dump_json())
     if policies:
         _send(kafka, log.writer, Inherit(policies))
 

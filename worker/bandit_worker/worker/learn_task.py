@@ -2,19 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
-from datetime import datetime
-from functools import partial
 from uuid import uuid4
-
-from pydantic import ValidationError
 
 from bandit_worker.config import Config
 from bandit_worker.core.units import to_datetime
 from bandit_worker.log.ports import Clock, Fetch, Log, Partition
-from bandit_worker.log.published import Message, Published
-from bandit_worker.messages.policy import Policy
-from bandit_worker.messages.report import Report
 from bandit_worker.messages.status import Trouble
 from bandit_worker.pipeline.formats.evidence import EVIDENCE, Tick, TroubleReport
 from bandit_worker.pipeline.formats.gradual import GradualSnapshot, decode_snapshot
@@ -22,7 +14,7 @@ from bandit_worker.pipeline.formats.manifest import TALLY_KEY
 from bandit_worker.pipeline.learn.learner import Learner
 from bandit_worker.worker.health import LastPublished
 from bandit_worker.worker.publication_queue import PublicationQueue
-from bandit_worker.worker.reporter import Reporter
+from bandit_worker.worker.publisher import Publisher
 from bandit_worker.worker.snapshots import Draft, SnapshotStore
 
 logger = logging.getLogger(__name__)
@@ -35,6 +27,7 @@ _REST_OVER_URGENT_WORK, _REST_OVER_OTHER_WORK, _REST_OVER_WORK_IN_BACKLOG = 1, 4
 _LEAST_WORK_FOR_EXPERIMENT_S = 0.001
 SECTION_BYTES = 8 << 20
 _REST_OVER_SAVING, _MOST_REST_S = 19, 30  # a restart must learn again all that came since
+_CATCHING_UP_S = 60  # by then a backlog has shown itself
 TROUBLE_REPORT_INTERVAL_S = 30
 
 
@@ -47,14 +40,8 @@ class LearnTask:
         self.learner = Learner(shards, decode_snapshot(self.snapshots.load()))
         self.learner.allow_policies_of(config)
         self._trouble_reports: dict[str, tuple[float, list[Trouble]]] = {}
-        self._policies = Published(log.store, kafka.policies_topic)
-        self._tallies = Published(log.store, kafka.status_topic)
-        self._reporter = Reporter(self._policies)
-        self.learner.published = self._published
-        self._is_urgent = False
-        self.learner.observer = self._reporter.observe
-        self._queue, self._unverified = PublicationQueue(), set[str]()
-        self._results: tuple[dict[str, Policy], dict[str, Report]] = {}, {}
+        self._publisher, self._queue = Publisher(kafka, log, self.learner), PublicationQueue()
+        self._is_urgent, self._has_caught_up, self._started_s = False, False, clock.seconds()
         self._version: int | None = None
         """Of the last tick, if that was this worker's. Each experiment is published once under it."""
         self._published_offset = self._current_from = self._backlog_end = 0
@@ -125,35 +112,33 @@ class LearnTask:
             or (now_s < self._due_s() and not self._is_urgent)
         ):
             return
-        published = (self._policies.highest.get(name.encode()) for name in self._experiment_names())
-        least_version = 1 + max((each.version for each in published if each), default=0)
+        least_version = self._publisher.least_version(self._config.experiments)
         self._log.writer.send(self._evidence, EVIDENCE.encode(Tick(self._author, least_version)))
         self._is_tick_wanted, self._is_urgent, self._is_tick_pending = False, False, True
         self._next_tick_s = now_s + self._config.publish_interval.total_seconds()
 
     def watch(self) -> None:
-        """Publish again wherever another writer, such as a worker that was frozen, had the last word."""
-        touched, group = self._policies.refresh(), self._config.kafka.group
-        self._tallies.refresh()
+        """Publish again wherever the topics are not as this worker left them."""
         if self.last_published is None:
+            self._publisher.read_on()
             return
-        ours = self.last_published.policies
-        theirs = [name for key in touched if (name := key.decode(errors="replace")) in ours]
-        self._policies.check_group_conflicts(group, theirs, before_us=True)
-        self._unverified = {name for name in (*self._unverified, *theirs) if not self._has_last_word(name)}
-        if self._unverified:
-            self.learner.changed |= self._unverified
+        if self._clock.seconds() > self._started_s + _CATCHING_UP_S:
+            self._has_caught_up |= self.learner.is_input_complete
+        if outdated := self._publisher.find_outdated(self._has_caught_up):
+            self.learner.changed |= outdated
             self._is_tick_wanted = True
         if self._troubles() != self.last_published.tally.troubles:
             self._is_tick_wanted = True
-        tally = self._tallies.last.get(TALLY_KEY)
-        if tally != self._tallies.highest.get(TALLY_KEY) or (
+        tally = self._publisher.status.last.get(TALLY_KEY)
+        if tally != self._publisher.status.highest.get(TALLY_KEY) or (
             tally and tally.version != self.last_published.tally.version
         ):
             self._is_tick_wanted = True
 
     def save(self) -> None:
         """Begins a snapshot. A large one is finished by `save_more`."""
+        if not self._publisher.store_results(to_datetime(self._clock.wall())):
+            return  # the evidence stays, so that a restart would find them again
         self._saving, self._saving_s = (self.learner.gradual_snapshot(), self.snapshots.draft()), 0.0
         self.save_more()
 
@@ -188,24 +173,8 @@ class LearnTask:
             rested_s = self._ticked_s + (1 + _REST_OVER_URGENT_WORK) * self._work_s
             return max(self._next_tick_s, rested_s) if self._was_complete else self._ticked_s
         # The last publication may have had no data to work on.
-        work_s = max(self._work_s, _LEAST_WORK_FOR_EXPERIMENT_S * len(self._config.experiments))
+        work_s = max(self._work_s, _LEAST_WORK_FOR_EXPERIMENT_S * len(self.learner.experiments))
         return max(self._next_tick_s, self._ticked_s + (1 + _REST_OVER_WORK_IN_BACKLOG) * work_s)
-
-    def _has_last_word(self, name: str) -> bool:
-        if (policy := self._results[0].get(name)) is None:
-            return True
-        last, highest = self._policies.last.get(name.encode()), self._policies.highest.get(name.encode())
-        ours = (policy.version, self._config.kafka.group)
-        return last is not None and last == highest and (last.version, last.group) == ours
-
-    def _published(self, name: str) -> Policy | None:
-        found = self._policies.highest.get(name.encode())
-        with suppress(ValidationError):  # anyone may have written to the topic
-            return Policy.model_validate_json(found.value) if found else None
-        return None
-
-    def _experiment_names(self) -> set[str]:
-        return {*self._config.experiments, *self.learner.configured.experiments}
 
     def _troubles(self) -> list[Trouble]:
         """Of every worker that has reported lately. One that has not has gone."""
@@ -256,32 +225,9 @@ class LearnTask:
                 if self._clock.seconds() >= started_s + length_s:
                     return
 
-        self._publish(names())
+        assert self._version is not None
+        self._publisher.publish(names(), self._version, to_datetime(self._clock.wall()))
         return self._clock.seconds() - started_s
-
-    def _assess(self, name: str, now: datetime) -> tuple[Policy, Report | None] | None:
-        if self._version is None or (found := self.learner.publication(name, self._version, now)) is None:
-            return None
-        policy, assessment = found
-        return policy, self._reporter.complete(
-            policy, assessment.report(self._version)
-        ) if assessment else None
-
-    def _publish(self, names: Iterator[str]) -> None:
-        learner, now, fresh = self.learner, to_datetime(self._clock.wall()), {}
-        policies, reports = self._results = dict(self._results[0]), dict(self._results[1])
-        for name in names:
-            if assessed := learner.in_isolation(name, partial(self._assess, name, now)):
-                policies[name], report = assessed
-                reports.pop(name, None)
-                reports |= {name: report} if report else {}
-                fresh[name.encode()] = policies[name]
-                self._unverified.add(name)
-            elif name in policies and not learner.has_failed(name):
-                del policies[name]
-                reports.pop(name, None)
-                self._reporter.forget(name)
-        self._policies.write(self._log.writer, self._config.kafka.group, fresh)
 
     def _publish_counts(self, is_tick: bool) -> None:
         """After the policies, so that whoever sees the counts can find policies that include them."""
@@ -293,12 +239,11 @@ class LearnTask:
         else:
             return
         tally = tally.model_copy(update={"troubles": self._troubles()}) if newer or is_tick else tally
-        highest = self._tallies.highest.get(TALLY_KEY)
+        highest = self._publisher.status.highest.get(TALLY_KEY)
         if newer or (is_tick and not (highest and highest.version > tally.version)):
-            due: dict[bytes, Message] = {**self._reporter.take_due(), TALLY_KEY: tally}
-            self._tallies.write(self._log.writer, self._config.kafka.group, due)
-        self.last_published = LastPublished(*self._results, tally, self._clock.seconds())
-        self._is_tick_wanted |= self._reporter.has_more or not self.is_current
+            self._publisher.publish_counts(tally)
+        self.last_published = LastPublished(*self._publisher.live, tally, self._clock.seconds())
+        self._is_tick_wanted |= self._publisher.reporter.has_more or not self.is_current
         if not before or tally.lost_offsets > before.tally.lost_offsets or not before.tally.warnings():
             for warning in tally.warnings():
                 logger.error(warning)

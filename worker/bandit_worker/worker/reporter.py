@@ -46,6 +46,8 @@ class Reporter:
 
     def forget(self, experiment: str) -> None:
         self._tests.pop(experiment, None)
+        self._unstored.pop(experiment, None)
+        self._inherited.pop(experiment.encode(), None)
 
     def take_due(self) -> dict[bytes, Report]:
         due = list(islice(self._unstored, _REPORTS_PER_PUBLICATION))

@@ -23,7 +23,7 @@ def offer_of(letter: bytes) -> Offer:
 
 
 def _shortened(offer: Offer, halvings: int) -> KeyedValues:
-    letter = DeadLetter.model_validate_json(offer.records[0][1])
+    letter = DeadLetter.model_validate_json(offer.records[0][1] or b"")
     length = max(len(each.data) for each in (letter.key, letter.value) if each)
     if not length >> (halvings - 1):
         return []

@@ -24,7 +24,7 @@ def empty_batch(compressed: bool = False) -> MemoryRecordsBuilder:
 
 
 def batches_of(
-    records: Iterable[tuple[bytes | None, bytes, str | None]], compressed: bool = False
+    records: Iterable[tuple[bytes | None, bytes | None, str | None]], compressed: bool = False
 ) -> Iterator[MemoryRecordsBuilder]:
     """Each record is a key, a value, and the group for its header."""
     batch = empty_batch(compressed)

@@ -202,6 +202,7 @@ class ExperimentState(msgspec.Struct):
     stops: dict[str, Stop] = {}
     """By arm."""
     steering: Steering | None = None
+    template: str | None = None
     past: list[PastWeights] = []
     """Oldest first. Unlike the rest, these follow from what was published, and not from the log."""
 
@@ -261,6 +262,7 @@ class Snapshot(msgspec.Struct):
     metric_clocks: dict[str, Ints] = {}
     """[shard] The click clock of each metric, where there have been several."""
     has_inherited: bool = False
+    archived_experiments: int = 0
     pairs: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIR))
     discounts: DiscountState | None = None
     templates: dict[str, TemplateState] = {}

@@ -8,7 +8,7 @@ from bandit_worker.columns.hashing import hash_text
 from bandit_worker.columns.kernel import table_type
 from bandit_worker.config import Config
 from bandit_worker.config.templates import is_template, table_of
-from bandit_worker.core.limits import MAX_EXPERIMENTS
+from bandit_worker.core.limits import MAX_EXPERIMENTS, MAX_NAME_LENGTH
 from bandit_worker.pipeline.formats.shuffle import Rule
 from bandit_worker.pipeline.ingest.features import FeatureTables
 
@@ -17,17 +17,22 @@ _RULE = table_type(
 )
 
 
+def _key(table: str) -> int:
+    """No event can name a template itself."""
+    return hash_text(table + "*" * MAX_NAME_LENGTH if is_template(table) else table)
+
+
 class Experiments:
     """The config's experiments and those seen of its templates, sorted by the hash of their names."""
 
     def __init__(self, config: Config) -> None:
-        self.names = sorted(config.experiments, key=hash_text)
+        self.names = sorted(config.experiments, key=_key)
         self.settings = [config.experiments[name] for name in self.names]
         self.features, self.rules = FeatureTables(self.settings), np.empty(len(self.names), _RULE)
         first_feature = 0
         for index, (name, each) in enumerate(zip(self.names, self.settings, strict=True)):
             rule = Rule.of(each)
-            join_rule = (hash_text(name), rule.window, rule.reward_code, rule.watch, each.is_compared)
+            join_rule = (_key(name), rule.window, rule.reward_code, rule.watch, each.is_compared)
             self.rules[index] = (*join_rule, each.features_key, first_feature, len(each.used_features))
             first_feature += len(each.used_features)
         self.context_width = int((self.rules["features"] + 1)[self.rules["features_key"] > 0].max(initial=0))
@@ -47,7 +52,8 @@ class Experiments:
 
     def add(self, names: Iterable[str]) -> None:
         """Give those that match a template its rule."""
-        tables = ((name, table_of(name, self._templates)) for name in (*names, self.untagged_name) if name)
+        names = (name for name in (*names, self.untagged_name) if name and not is_template(name))
+        tables = ((name, table_of(name, self._templates)) for name in names)
         new = np.array(
             [(hash_text(name), *self._templates[table].tolist()[1:]) for name, table in tables if table],
             _RULE,

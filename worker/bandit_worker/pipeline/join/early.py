@@ -9,7 +9,7 @@ import numpy as np
 
 from bandit_worker.columns.hashing import hash_text
 from bandit_worker.columns.kernel import Table
-from bandit_worker.config.templates import table_of
+from bandit_worker.config.templates import is_template, table_of
 from bandit_worker.core.limits import CONFIG_WAIT, MAX_EARLY_BYTES
 from bandit_worker.core.outcomes import IMPRESSIONS, INVALID, WAITING
 from bandit_worker.pipeline.formats.checkpoint import Checkpoint
@@ -72,7 +72,7 @@ class EarlyImpressions:
         return _settled(known) if known else None
 
     def _rule(self, experiment: str) -> Rule | None:
-        return self.rules.get(table_of(experiment, self.rules) or "")
+        return None if is_template(experiment) else self.rules.get(table_of(experiment, self.rules) or "")
 
     def _give_up(self, early: EarlyImpression) -> None:
         if change := early.is_copy - _has_copy(early):

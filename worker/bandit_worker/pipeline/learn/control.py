@@ -22,6 +22,8 @@ Fit = Callable[[Experiment, int], Policy | None]
 def check(action: Action, policy: Policy) -> None:
     """Raises `ControlError` if the action does not suit an experiment with this policy."""
     name, arms = policy.experiment, {arm.arm: arm for arm in policy.arms}
+    if policy.template_name == name:
+        raise ControlError(f"{name!r} is a template. Name one of its experiments, or change the config.")
     if policy.state == "archived" and action.action != "resume":
         raise ControlError(f"{name!r} is archived. `resume` starts it again, with nothing learned.")
     if action.action == "freeze" and policy.state == "shipped":

@@ -1,5 +1,6 @@
 """All that the learner knows of one experiment."""
 
+from datetime import datetime
 from itertools import compress
 
 import numpy as np
@@ -8,7 +9,7 @@ from bandit_worker.columns.kernel import Bools, Floats, Ints, Row, Table, concat
 from bandit_worker.columns.outliers import late_fence
 from bandit_worker.config.changes import Change, classify_settings
 from bandit_worker.config.experiment import ExperimentConfig
-from bandit_worker.core.units import FOREVER, NEVER, micros
+from bandit_worker.core.units import FOREVER, NEVER, micros, to_datetime
 from bandit_worker.pipeline.formats.evidence import ANY_REWARD, Samples, is_earned_under
 from bandit_worker.pipeline.formats.shuffle import DISCOUNTED, KEPT, PER_UNIT, reward_code
 from bandit_worker.pipeline.formats.snapshot import ARM, ExperimentState, Stop
@@ -53,6 +54,11 @@ class Experiment:
         """The time of its last impression."""
         steering = self.state.steering
         return max([*self.state.arms["last_seen"].tolist(), steering.last_seen if steering else NEVER])
+
+    @property
+    def started_at(self) -> datetime | None:
+        first = min(self.state.arms["first_seen"].tolist(), default=FOREVER)
+        return to_datetime(first) if first < FOREVER else None
 
     @property
     def is_archived(self) -> bool:

@@ -42,6 +42,8 @@ class LiveExperiments(Mapping[str, Experiment]):
         """Those whose units must be tallied anew, since the caller last emptied this."""
         self.touched: set[str] = set()
         """Those whose traffic or table may differ, since the caller last emptied this."""
+        self.unlisted: list[str] = []
+        """Those that have left the config, since the caller last emptied this."""
         self.evicted: list[str] = []
         """Those that had to make room, since the caller last emptied this."""
 
@@ -64,21 +66,28 @@ class LiveExperiments(Mapping[str, Experiment]):
 
     def configure(self, tables: dict[str, str]) -> list[str]:
         """Takes each table as JSON. Returns the experiments whose settings changed."""
-        before = {name: self._stored(name) for name in self._by_name}
+        before = {name: (self._table(name), self._stored(name)) for name in self._by_name}
         self._tables, self.templates = tables, list(filter(is_template, tables))
         self._parsed, self._named = {}, len(tables) - len(self.templates)
         names = dict.fromkeys([*self._by_name, *(name for name in tables if not is_template(name))])
-        changed = [name for name in names if self._stored(name) != before.get(name)]
+        changed = [
+            name
+            for name in names
+            if (self._table(name), self._stored(name)) != before.get(name, (None, None))
+        ]
         for name in changed:
             self._configure(name)
         for name in self._by_name:
             self.note_traffic(name)
         return changed
 
-    def is_uncapped(self, name: str) -> bool:
-        """By the config alone, so that it does not matter whether it has started."""
+    def settings_of(self, name: str) -> ExperimentConfig | None:
+        """By the config alone, whether or not it has started."""
         settings = self._parse(stored) if (stored := self._stored(name)) else None
-        return isinstance(settings, ExperimentConfig) and settings.cap == "none"
+        return settings if isinstance(settings, ExperimentConfig) else None
+
+    def is_uncapped(self, name: str) -> bool:
+        return (settings := self.settings_of(name)) is not None and settings.cap == "none"
 
     def start(self, impressions: Mapping[str, int]) -> int:
         """Start these, as far as there is room. Returns how many events the evicted ones had.
@@ -112,17 +121,16 @@ class LiveExperiments(Mapping[str, Experiment]):
         self._silent_at.pop(name, None)
         self._unproven.pop(name, None)
         self._at_rest_from[name] = self[name].at_rest_from()
-        if name in self._tables and not is_template(name):
+        if name in self._tables:
             return
         state, settings, last = self[name].state, self[name].settings, self[name].last_seen
         if (
             impressions := int(state.arms["impressions"].sum())
         ) < MIN_IMPRESSIONS_TO_STAY and not state.steering:
             self._unproven[name] = impressions
-        if settings and (last > NEVER or not state.steering):  # a rebuild may not have reached its events
-            self._silent_at[name] = min(last, self._clocks.now) + micros(
-                settings.archive_after or ARCHIVE_AFTER
-            )
+        if (settings or state.template) and (last > NEVER or not state.steering):  # as in a rebuild
+            silence = (settings and settings.archive_after) or ARCHIVE_AFTER
+            self._silent_at[name] = min(last, self._clocks.now) + micros(silence)
 
     def depending_on_clocks(self, click_clock: int, now: int) -> list[str]:
         """Those whose policy can change when the clocks move on from these times, without new evidence."""
@@ -169,17 +177,25 @@ class LiveExperiments(Mapping[str, Experiment]):
         return int(arms["impressions"].sum() + arms["clicks"].sum())
 
     def _has_open_windows(self, experiment: Experiment) -> bool:
-        assert experiment.settings
+        if experiment.settings is None:
+            return False
         closes = min(experiment.last_seen, self._clocks.now) + micros(experiment.settings.attribution_window)
         return any(self._clocks.of(metric) < closes for metric in experiment.settings.rewards)
 
+    def _table(self, name: str) -> str | None:
+        return name if name in self._tables else table_of(name, self.templates)
+
     def _stored(self, name: str) -> str | None:
-        return self._tables.get(name) or self._tables.get(table_of(name, self.templates) or "")
+        return self._tables.get(self._table(name) or "")
 
     def _configure(self, name: str) -> None:
         if name not in self:
             self._by_name[name] = Experiment()
         experiment, stored = self[name], self._stored(name)
+        if table := self._table(name):
+            experiment.state.template = table if is_template(table) else None
+        elif experiment.settings:
+            self.unlisted.append(name)
         self.failures.pop(name, None)
         self.guarded.discard(name)
         settings = self._parse(stored) if stored else None

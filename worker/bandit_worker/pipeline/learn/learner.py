@@ -14,13 +14,22 @@ from bandit_worker.bandits.models.observations import Observations
 from bandit_worker.bandits.policies.loading import BUILT_IN_CLASSES, load_policies
 from bandit_worker.columns.kernel import concatenate
 from bandit_worker.config import Config
+from bandit_worker.config.templates import is_template
 from bandit_worker.core.errors import PolicyError
 from bandit_worker.core.limits import MAX_ARMS_IN_ALL
 from bandit_worker.core.outcomes import CLICKS, IMPRESSIONS, OUTCOMES
 from bandit_worker.core.units import NEVER
 from bandit_worker.messages.action import Action
 from bandit_worker.messages.policy import Policy
-from bandit_worker.messages.status import ClickCounts, EventCounts, ImpressionCounts, Status, Tally, Trouble
+from bandit_worker.messages.status import (
+    ClickCounts,
+    EventCounts,
+    ImpressionCounts,
+    Status,
+    Tally,
+    Trouble,
+    with_results,
+)
 from bandit_worker.pipeline.formats.evidence import (
     PAIRED_OUTCOME,
     Configure,
@@ -38,6 +47,7 @@ from bandit_worker.pipeline.learn.cells import Cells, cells_by_experiment
 from bandit_worker.pipeline.learn.clocks import EventClocks
 from bandit_worker.pipeline.learn.control import Controller
 from bandit_worker.pipeline.learn.discounting import Discounter
+from bandit_worker.pipeline.learn.endings import Endings, policy_without_arms
 from bandit_worker.pipeline.learn.experiment import Experiment, counted_events
 from bandit_worker.pipeline.learn.experiments import LiveExperiments
 from bandit_worker.pipeline.learn.holding import steered
@@ -45,6 +55,7 @@ from bandit_worker.pipeline.learn.pairs import count_pairs
 from bandit_worker.pipeline.learn.siblings import Siblings
 
 _INBOX_BYTES, _MESSAGE_BYTES = 32 << 20, 2048
+_SPARE_ARM_NAMES = 10_000
 _COPIES_OF_SAMPLES = 4  # that learning makes
 _Result = TypeVar("_Result")
 Publishable = tuple[Policy, Assessment | None]
@@ -83,10 +94,9 @@ class Learner:
         self._clocks = EventClocks(self._state)
         self.experiments = LiveExperiments(self._state.experiments, self._clocks)
         self._siblings = Siblings(self._state.templates, self.experiments, self._clocks)
-        self._archived: list[tuple[str, Experiment]] = []
+        self._endings = Endings(self._last_policy)
         self._discounter = Discounter(self._state.discounts, self.experiments.is_uncapped)
         self._state.experiments, self._state.discounts = {}, None
-        self._results: list[Policy] = []
         self.published: Callable[[str], Policy | None] = lambda _: None
         """Gives an experiment's policy as readers have it."""
         self.steered: list[tuple[str, Action]] = []
@@ -94,6 +104,7 @@ class Learner:
         self._inbox: list[Evidence] = []
         self._inbox_bytes = 0
         self._arm_names: dict[int, tuple[str, str]] = {}
+        self._most_arm_names = 0
         self.changed, self.clicked, self.aged = set[str](), dict[str, None](), set[str]()
         """See `Outdated`."""
         self.has_news = False
@@ -107,6 +118,7 @@ class Learner:
         """Is shown each experiment's evidence as it is learned."""
         self._index_arms()
         self._apply_settings()
+        self.changed.update(filter(is_template, self.configured.experiments))
         self.aged, self.changed = self.changed, set()  # their policies are published already, or nearly so
 
     @property
@@ -136,14 +148,21 @@ class Learner:
         if isinstance(record, Tick):
             self._learn_inbox()
             self._enforce_guardrails()
-            self._archived += (silent := self.experiments.take_silent()).items()
-            self.changed.update(silent)
+            for name, experiment in self.experiments.take_silent().items():
+                self.changed.add(name)
+                if experiment.settings and not experiment.is_archived:  # else it had ended already
+                    self._end(name, experiment)
             self._siblings.update(self._observe)
             state.version_base = max(state.version_base, record.least_version - state.offset)
             self.has_news = False
         elif isinstance(record, Configure):
             if record.revision >= state.configured.revision:
                 self._learn_inbox()
+                for table, _ in state.configured.experiments.items() ^ record.experiments.items():
+                    if is_template(table):
+                        self.changed.add(table)
+                        self._failures.pop(table, None)
+                        self.has_news = True
                 state.configured = record
                 self._apply_settings()
         elif isinstance(record, Control):
@@ -161,6 +180,8 @@ class Learner:
         return outdated
 
     def policy(self, name: str, published_at: datetime) -> Policy | None:
+        if is_template(name):
+            return self.starting_policy(name, self.version, published_at)
         found = self.publication(name, self.version, published_at)
         return found[0] if found else None
 
@@ -190,16 +211,32 @@ class Learner:
         """As of the last tick. None if the experiment is not configured or has no arm to serve."""
         return self._assess(name, self.experiments.get(name))
 
-    def take_archived(self, published_at: datetime) -> list[Policy]:
+    def starting_policy(self, name: str, version: int, published_at: datetime) -> Policy | None:
+        """What a template gives its new experiments, or what an experiment with no arm yet is served."""
+        if (settings := self.experiments.settings_of(name)) is None:
+            return None
+        if (experiment := self.experiments.get(name)) is None:
+            if not is_template(name):
+                return None
+            experiment = Experiment()
+            experiment.state.template = name
+            experiment.configure(settings, self._clocks.now)
+        if found := self._steered(experiment, name, version, published_at):
+            return found[0]
+        policy = policy_without_arms(name, experiment, version, published_at)
+        return steered(policy, experiment.state.steering)
+
+    def take_archived(self, published_at: datetime, only: str | None = None) -> list[Policy]:
         """The last policies of those that have ended since the last call. Store them before a snapshot."""
-        archived, policies, self._archived, self._results = self._archived, self._results, [], []
-        for name, experiment in archived:
-            with suppress(Exception):  # a model that fails has no results
-                if not experiment.is_archived and (
-                    found := self._steered(experiment, name, self.version, published_at)
-                ):
-                    policies.append(found[0].model_copy(update={"state": "archived"}))
-        return policies
+        return list(self._endings.take(only, published_at, self._clocks.now))
+
+    def _end(self, name: str, ended: Experiment | Policy) -> None:
+        self._state.archived_experiments += 1
+        self._endings.add(name, ended)
+
+    def _last_policy(self, experiment: Experiment, name: str, published_at: datetime) -> Policy | None:
+        found = self._steered(experiment, name, self.version, published_at)
+        return found[0] if found else None
 
     def _assess(self, name: str, experiment: Experiment | None, now: int | None = None) -> Assessment | None:
         if (
@@ -237,6 +274,7 @@ class Learner:
             events=EventCounts(impressions=ImpressionCounts(**impressions), clicks=ClickCounts(**clicks)),
             lost_offsets=int(state.shards["lost_offsets"].max()),  # every shard sees every gap
             untracked_events=state.untracked_events,
+            archived_experiments=state.archived_experiments,
             troubles=[
                 Trouble(kind="model-failed", subject=name, text=text) for name, text in self._failures.items()
             ],
@@ -244,8 +282,8 @@ class Learner:
 
     def status(self, policy_of: Callable[[str], Policy | None], archived: Iterable[Policy] = ()) -> Status:
         policies = [self.in_isolation(name, partial(policy_of, name)) for name in self.experiments]
-        live = (each for each in policies if each and each.state != "archived")
-        return Status.of([*live, *archived], self.tally())
+        live = [each for each in policies if each and each.state != "archived"]
+        return Status.of(with_results(live, archived), self.tally())
 
     def in_isolation(self, name: str, work: Callable[[], _Result]) -> _Result | None:
         """An error in one experiment's model becomes a trouble, until it has a result again."""
@@ -325,7 +363,8 @@ class Learner:
         if own := found[0] if found else published:
             controller = self._controller(name, action.time)
             self.steered.append((name, controller.carry_out(action, own, published)))
-            self._results += filter(None, [controller.archived])
+            if controller.archived:
+                self._end(name, controller.archived)
 
     def _inherit(self, policies: list[str]) -> None:
         self._learn_inbox()
@@ -350,6 +389,13 @@ class Learner:
         if changed := self.experiments.configure(self._state.configured.experiments):
             self.changed.update(changed)
             self.has_news = True
+        for name in changed:
+            if self.experiments[name].settings:
+                self._endings.withdraw(name, self.experiments[name])
+        for name in self.experiments.unlisted:
+            if not self.experiments[name].is_archived:
+                self._end(name, self.experiments[name])
+        self.experiments.unlisted.clear()
         self._discounter.forget(self.experiments.recounted)
         self.experiments.recounted.clear()
 
@@ -379,6 +425,9 @@ class Learner:
             self.aged.update(experiments.depending_on_clocks(*earliest))
         if len(self._arm_names) > 2 * MAX_ARMS_IN_ALL:
             self._index_arms()
+        elif len(self._arm_names) > self._most_arm_names:
+            self._arm_names = {key: each for key, each in self._arm_names.items() if each[0] in experiments}
+            self._most_arm_names = 2 * len(self._arm_names) + _SPARE_ARM_NAMES
 
     def _learn(self, name: str, cells: Cells) -> None:
         state, experiments, experiment = self._state, self.experiments, self.experiments[name]

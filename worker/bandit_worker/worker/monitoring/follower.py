@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from bandit_worker.config import Config
 from bandit_worker.core.errors import BanditError
 from bandit_worker.log.ports import Store
-from bandit_worker.log.published import Published
+from bandit_worker.log.published import Published, follow_status
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.report import Report
 from bandit_worker.messages.status import Tally
@@ -69,7 +69,7 @@ class TopicFollower:
                 store, topics = self._connection.enter_context(self._connect()), kafka.all_topics
                 # Until a worker has made the topics, there are no partitions to follow.
                 self._is_connected = len(store.topics(topics)) == len(topics)
-                self._status = Published(store, kafka.status_topic)
+                self._status = follow_status(store, kafka.status_topic)
                 self._policies = Published(store, kafka.policies_topic)
             self._problem = None
         except BanditError as error:
