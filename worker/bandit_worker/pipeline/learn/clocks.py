@@ -22,7 +22,7 @@ class EventClocks:
 
     @property
     def reached(self) -> int:
-        """The time up to which all input has surely been read. Unlike `now`, it never falls back."""
+        """The time up to which all input has been read. It falls back if an idle partition has a backlog."""
         return int(self._state.shards["reached_time"].min())
 
     @property
@@ -50,7 +50,7 @@ class EventClocks:
             # A clock that misdated rows took ahead comes back. One that is only reading old rows does not.
             if time > times[at] or (evidence.is_input_complete and time > NEVER):
                 times[at] = time
-        shards["reached_time"][at] = max(shards["reached_time"][at], evidence.reached_time)
+        shards["reached_time"][at] = evidence.reached_time
         shards["watermark"][at] = evidence.watermark
 
     def advance(self) -> tuple[int, int] | None:
