@@ -54,6 +54,7 @@ class Published(PublicationReader):
         super().__init__(_StoredTopic(store, topic), MANIFEST_KEY, is_wanted)
         self._store, self.topic = store, topic
         self._has_split: set[bytes] = set()
+        self._current_bytes = 0  # when they were last summed, which is slow with many keys
         self._generation_offsets, self._generation_start_bytes = self._offsets, self._read_bytes
         # What was read counts towards the first one, or a writer that kept restarting would never end one.
         self._growth_from_bytes, self._earlier_endings = 0, self._endings
@@ -130,9 +131,10 @@ class Published(PublicationReader):
 
     def _is_generation_over(self) -> bool:
         growth_bytes = self._read_bytes - self._growth_from_bytes
-        return growth_bytes > LEAST_GENERATION_BYTES and growth_bytes > sum(
-            len(each.value) + RECORD_COST_BYTES for each in self.highest.values()
-        )
+        if growth_bytes <= max(LEAST_GENERATION_BYTES, self._current_bytes):
+            return False
+        self._current_bytes = sum(len(each.value) + RECORD_COST_BYTES for each in self.highest.values())
+        return growth_bytes > self._current_bytes
 
     def _end_generation(self, writer: Writer) -> None:
         """The copies keep their bytes and their group, so to every reader they are repeats."""
