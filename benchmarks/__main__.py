@@ -10,7 +10,18 @@ from pathlib import Path
 from bandit_worker.config import Config
 from bandit_worker.log.kafka.local import LocalKafka
 from bandit_worker.worker.warm_up import warm_up
-from benchmarks import decisions, experiments, footprint, months, offline, paths, throughput, units, waiting
+from benchmarks import (
+    churn,
+    decisions,
+    experiments,
+    footprint,
+    months,
+    offline,
+    paths,
+    throughput,
+    units,
+    waiting,
+)
 from benchmarks.rig import CORES, Rig
 
 
@@ -38,7 +49,7 @@ BENCHMARKS = {
             throughput.frameworks,
         ),
         *(footprint.scaling, footprint.memory, waiting.latency, waiting.recovery, waiting.start_up),
-        *(experiments.experiments, months.months, units.units, commands, serving),
+        *(experiments.experiments, months.months, units.units, commands, serving, churn.churn),
     )
 }
 
@@ -51,7 +62,7 @@ def main() -> None:
         epilog=listing,
         formatter_class=argparse.RawTextHelpFormatter,
     )
-    parser.add_argument("names", nargs="*", metavar="NAME", help="which to run; by default all")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="which to run; by default all but `churn`")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of every input")
     parser.add_argument(
@@ -72,7 +83,7 @@ def main() -> None:
         LocalKafka(Path(scratch, "kafka"), settings={"log.segment.delete.delay.ms": "0"}) as broker,
     ):
         rig = Rig(broker.address, Path(scratch), options.rounds, options.scale, options.rows)
-        for name in options.names or BENCHMARKS:
+        for name in options.names or [name for name in BENCHMARKS if name != "churn"]:
             print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
             started = time.monotonic()
             runners[name](rig)

@@ -50,7 +50,7 @@ class _Listener:
         decode = msgspec.json.Decoder(_Totals).decode
         while (messages := self._consumer.consume(1000, 0.01)) or not self._is_closed:
             now_s = time.monotonic()
-            for message in messages:
+            for message in filter(len, messages):
                 arms = decode(message.value()).arms
                 totals = sum(arm.impressions for arm in arms), sum(arm.clicks for arm in arms)
                 self.seen[message.key().decode()].append((now_s, *totals))

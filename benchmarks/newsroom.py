@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from bandit_worker.columns.hashing import hash_bytes, hash_text
+from bandit_worker.columns.kernel import as_bytes
 from bandit_worker.config import Config
 from bandit_worker.core.outcomes import OUTCOMES
 from bandit_worker.core.units import DAY, HOUR, MILLISECOND, SECOND
@@ -85,8 +87,12 @@ class Newsroom(Workload):
         expected = self.per_second * self._shares[experiments, None] * -np.diff(ages) / SECOND / self.arms
         counts = rng.poisson(expected[..., None].repeat(self.arms, axis=2))
         rows, steps, arms = counts.nonzero()
+        names = [
+            (self._experiment_names[each], f"arm-{arm}") for each in experiments for arm in range(self.arms)
+        ]
+        keys = np.array([_arm_key(*each) for each in names]).reshape(-1, self.arms)
         times, shown = now - ages[rows, steps].astype(int), np.zeros(len(rows), IMPRESSION_CELL)
-        shown["arm"], shown["impressions"] = 1 + experiments[rows] * self.arms + arms, counts[counts > 0]
+        shown["arm"], shown["impressions"] = keys[rows, arms], counts[counts > 0]
         shown["first"] = shown["last"] = times
 
         cells = np.arange(len(rows)).repeat(
@@ -102,10 +108,10 @@ class Newsroom(Workload):
         clicked["clicks"] = clicked["reward"] = clicked["square"] = clicks
         for table, shown_at in ((shown, times), (clicked, times[cells])):
             table["reward_code"], table["level"], table["bucket"] = code, _LEVEL, shown_at >> _LEVEL
-        names = {
-            1 + each * self.arms + arm: (self._experiment_names[each], f"arm-{arm}")
-            for each in experiments.tolist()
-            for arm in range(self.arms)
-        }
+        by_key = dict(zip(keys.ravel().tolist(), names, strict=True))
         no_counts = np.zeros((2, len(OUTCOMES)), np.int64)
-        return Evidence(0, offset, no_counts, 0, now, now, shown, clicked, ArmNames.of(names))
+        return Evidence(0, offset, no_counts, 0, now, now, shown, clicked, ArmNames.of(by_key))
+
+
+def _arm_key(experiment: str, arm: str) -> int:
+    return hash_bytes(as_bytes(arm.encode()), 0, len(arm), hash_text(experiment))[1]

@@ -117,14 +117,14 @@ class Rig:
 class Group:
     def __init__(self, store: KafkaStore, config: Path) -> None:
         self._store, self._config, self.config = store, config, Config.load(config)
-        self.kafka = self.config.kafka
+        self.kafka, self.log = self.config.kafka, config.with_suffix(".log")
         self.workers: list[psutil.Popen] = []
 
     def start(self, workers=1, cores=CORES[-1:]) -> None:
         """Returns once the broker has given all of them their partitions."""
         before = self._members()
         command = [*python_on(cores), "-m", "bandit_worker", "run", str(self._config)]
-        with self._config.with_suffix(".log").open("a") as log:
+        with self.log.open("a") as log:
             self.workers += [
                 psutil.Popen(command, stderr=log, stdin=subprocess.DEVNULL) for _ in range(workers)
             ]
@@ -147,7 +147,7 @@ class Group:
         deadline = time.monotonic() + TIMEOUT_S
         while not condition():
             if time.monotonic() > deadline or any(worker.poll() is not None for worker in self.workers):
-                log = self._config.with_suffix(".log").read_text()
+                log = self.log.read_text()
                 raise RuntimeError(f"The worker stopped, or never got there. Its log:\n{log}")
             time.sleep(every_s)
 

@@ -1,11 +1,19 @@
-"""More experiments than one turn of the loop can publish. Each policy takes 10 ms of the test's clock."""
+"""More experiments than one turn of the loop can publish, and more in all than a worker could keep."""
+
+import gc
+import tomllib
+from collections import deque
 
 import pytest
 
 from bandit_worker import Config
+from bandit_worker.log.ports import Partition
 from bandit_worker.messages.status import Tally
+from bandit_worker.pipeline.learn import learner, siblings
 from bandit_worker.pipeline.learn.learner import Learner, Outdated
+from bandit_worker.worker.monitoring.metrics import WorkerCollector
 from bandit_worker.worker.publication_queue import PublicationQueue
+from benchmarks.churn import TEMPLATE, wave
 from tests.support.schedules import World
 from tests.support.traffic import Send
 
@@ -13,6 +21,8 @@ NAMES = [f"x{n:02}" for n in range(60)]
 
 
 class Site:
+    """Each policy takes 10 ms of the test's clock."""
+
     def __init__(self, monkeypatch):
         self.table = {"experiments": {name: {"arms": ["a", "b"]} for name in NAMES}}
         self.world = world = World(0, Config.from_table(self.table), shards=1)
@@ -97,3 +107,43 @@ def test_under_steady_clicks_the_others_still_get_their_turn(site):
         site.turn()
     assert all(site.totals("impressions").values())
     assert site.accepted("impressions") > len(NAMES)
+
+
+def entries_held(root, apart):
+    """In all the collections that the worker's own objects lead to."""
+    seen, waiting, entries = {id(each) for each in apart}, [root], 0
+    while waiting:
+        each = waiting.pop()
+        is_collection = isinstance(each, dict | list | set | tuple | deque)
+        if id(each) not in seen and (is_collection or type(each).__module__.startswith("bandit_worker")):
+            seen.add(id(each))
+            entries += len(each) if is_collection else 1
+            waiting += gc.get_referents(each)
+    return entries
+
+
+@pytest.mark.slow
+def test_nothing_grows_while_experiments_come_and_go(monkeypatch):
+    monkeypatch.setattr(learner, "_SPARE_ARM_NAMES", 0)
+    monkeypatch.setattr(siblings, "_MOST_FINDINGS", 8)
+    world, sizes = World(0, Config.from_table(tomllib.loads(TEMPLATE)), shards=1), []
+    world.cluster.sizes |= {"impressions": 1, "clicks": 1}
+    process, kafka, cluster = world.start(), world.config.kafka, world.cluster
+    for number in range(40):
+        for stream, events in zip(("impressions", "clicks"), wave(number, experiments=5), strict=True):
+            world.produce([Send(0, stream, each, 0) for each in events])
+        world.drain()
+        snapshots = Partition(kafka.snapshots_topic, 0)
+        stored = cluster.records[snapshots][cluster.trimmed[snapshots] :]
+        last = {each.key: each.value for each in cluster.records[Partition(kafka.policies_topic, 0)]}
+        sizes.append(
+            {
+                "entries": entries_held(process.worker, apart=[process.client.log]),
+                "snapshot": sum(len(each.value) for each in stored),
+                "series": sum(len(each.samples) for each in WorkerCollector(process.health).collect()),
+                "keys": sum(value is not None for value in last.values()),
+            }
+        )
+    for name in sizes[0]:
+        earlier, later = (max(each[name] for each in part) for part in (sizes[10:20], sizes[30:]))
+        assert 0 < later < 1.03 * earlier, [each[name] for each in sizes]

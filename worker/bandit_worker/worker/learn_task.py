@@ -24,7 +24,7 @@ _URGENT_SLICE_S, _OTHER_SLICE_S = 0.1, 0.04
 # Learning and the urgent policies may take half of the worker's time, and the others a fifth. In a backlog
 # all may take a twentieth, since reading on is the quickest way to a policy that is up to date.
 _REST_OVER_URGENT_WORK, _REST_OVER_OTHER_WORK, _REST_OVER_WORK_IN_BACKLOG = 1, 4, 19
-_LEAST_WORK_FOR_EXPERIMENT_S = 0.001
+_LEAST_WORK_FOR_EXPERIMENT_S, _MOST_EXPERIMENTS_AT_ONCE = 0.001, 1000
 SECTION_BYTES = 8 << 20
 _REST_OVER_SAVING, _MOST_REST_S = 19, 30  # a restart must learn again all that came since
 _CATCHING_UP_S = 60  # by then a backlog has shown itself
@@ -173,7 +173,8 @@ class LearnTask:
             rested_s = self._ticked_s + (1 + _REST_OVER_URGENT_WORK) * self._work_s
             return max(self._next_tick_s, rested_s) if self._was_complete else self._ticked_s
         # The last publication may have had no data to work on.
-        work_s = max(self._work_s, _LEAST_WORK_FOR_EXPERIMENT_S * len(self.learner.experiments))
+        experiments = min(len(self.learner.experiments), _MOST_EXPERIMENTS_AT_ONCE)
+        work_s = max(self._work_s, _LEAST_WORK_FOR_EXPERIMENT_S * experiments)
         return max(self._next_tick_s, self._ticked_s + (1 + _REST_OVER_WORK_IN_BACKLOG) * work_s)
 
     def _troubles(self) -> list[Trouble]:

@@ -69,6 +69,10 @@ class Worker:
         self._config_in_force_s, self._pace = clock.seconds(), Pace(clock)
         self._name, self._reported, self._reported_s = uuid4().hex, list[Trouble](), 0.0
 
+    @property
+    def is_learning(self) -> bool:
+        return self._learn is not None
+
     def turn(self) -> None:
         if self._log.member.is_rebalancing() or self._ingest is None:
             self._rejoin()

@@ -1,5 +1,6 @@
 """`run`: connects a worker to Kafka, and keeps one running until told to stop."""
 
+import gc
 import logging
 import time
 from collections.abc import Iterator
@@ -60,10 +61,14 @@ class Service:
             return
         for warning in prepare_cluster(store, self._config.source_topics):
             logger.warning(warning)
+        gc.collect()  # the worker before this one
         with self._open_log(store) as log:
             worker = Worker(self._config, self._revision, log, self._clock, self._health)
             while not self._stopping.is_set():
+                was_learning = worker.is_learning
                 worker.turn()
+                if was_learning and not worker.is_learning:
+                    gc.collect()  # a learner is large and has cycles, and full collections are rare
                 if self._reload(store):
                     worker.configure(self._config, self._revision)
             self._health.note_not_ready("stopping")

@@ -25,6 +25,7 @@ from bandit_worker.pipeline.ingest.records import Records
 from bandit_worker.pipeline.join.memory import Memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_YOUNG_COLLECTIONS_PER_FULL = 1000  # with thousands of policies held, a full one stops the loop for a second
 _SCHEMAS = {
     "id 2": Schema("AVRO", '{"type": "record", "name": "A", "fields": [{"name": "arm", "type": "int"}]}'),
     # `message A { int32 arm = 1; }` as a descriptor, so that starting needs no protoc.
@@ -72,6 +73,7 @@ def warm_up(config: Config) -> None:
     warm_up_units(config)
     memory = Memory(spare_entries=0)
     memory.restore(memory.export(np.arange(0)), 1)
+    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL)
     gc.freeze()  # what was loaded stays for good, so the collector need never look at it again
 
 

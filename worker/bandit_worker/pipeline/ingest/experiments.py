@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from bandit_worker.columns.hashing import hash_text
-from bandit_worker.columns.kernel import table_type
+from bandit_worker.columns.kernel import concatenate, table_type, take_rows
 from bandit_worker.config import Config
 from bandit_worker.config.templates import is_template, table_of
 from bandit_worker.core.limits import MAX_EXPERIMENTS, MAX_NAME_LENGTH
@@ -58,8 +58,8 @@ class Experiments:
             [(hash_text(name), *self._templates[table].tolist()[1:]) for name, table in tables if table],
             _RULE,
         )
-        new = np.unique(new[~np.isin(new["key"], self.rules["key"])])
-        self.rules = np.insert(self.rules, self.rules["key"].searchsorted(new["key"]), new)
+        rules = concatenate([self.rules, new], _RULE)
+        self.rules = take_rows(rules, np.unique(rules["key"], return_index=True)[1])
 
     def forget_old(self) -> None:
         """Those that are still live will be added again."""
