@@ -51,17 +51,17 @@ def template_config(world: World, settings: ExperimentConfig) -> Config:
 
 
 def play(
-    worlds: Sequence[World], feedback: Sums | Events, rng: Callable[[int], np.random.Generator]
+    worlds: Sequence[World], feedback: Sums | Events, rng: Callable[[int], np.random.Generator], first: int = 0
 ) -> Iterator[tuple[int, list[Step]]]:
-    """Each test's number and steps, as it ends. A test is split evenly until it has a policy."""
+    """Each test's number, from `first`, and its steps, as it ends. A test is split evenly until it has a policy."""
     steps = sorted(
         (time, number, step)
-        for number, world in enumerate(worlds)
+        for number, world in enumerate(worlds, first)
         for step, time in enumerate(world.times_s[1:])
     )
     live = {}
     for _, number, step in steps:
-        world = worlds[number]
+        world = worlds[number - first]
         if not step:
             live[number] = Visitors(world, rng(number), first_id=number << 32), []
         visitors, played = live[number]

@@ -63,12 +63,13 @@ def main() -> None:
         "--events", action="store_true", help="as --template, but join each event in an Engine"
     )
     parser.add_argument("--overlapping", action="store_true", help="fifty at a time, with varying lifetimes")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     schedule = overlapping if options.overlapping else in_order
     worlds = schedule(read_tests(options.data)[HALVES[options.half]], options.visitors)
 
     def rng(test: int, purpose: int) -> np.random.Generator:
-        return np.random.default_rng([test, purpose])
+        return np.random.default_rng([test, purpose + 2 * options.seed])
 
     rival = np.array(
         [textbook_regret(each, TEXTBOOKS["at once"], rng(at, 0)) for at, each in enumerate(worlds)]
