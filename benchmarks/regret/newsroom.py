@@ -51,9 +51,12 @@ def template_config(world: World, settings: ExperimentConfig) -> Config:
 
 
 def play(
-    worlds: Sequence[World], feedback: Sums | Events, rng: Callable[[int], np.random.Generator], first: int = 0
+    worlds: Sequence[World],
+    feedback: Sums | Events,
+    rng: Callable[[int], np.random.Generator],
+    first: int = 0,
 ) -> Iterator[tuple[int, list[Step]]]:
-    """Each test's number, from `first`, and its steps, as it ends. A test is split evenly until it has a policy."""
+    """Each test's number, from `first`, and its steps, as it ends. Its first step is split evenly."""
     steps = sorted(
         (time, number, step)
         for number, world in enumerate(worlds, first)

@@ -29,7 +29,9 @@ def test_the_traffic_to_come_runs_down_and_is_as_much_again_beyond_all_lives_see
 
 def test_live_experiments_count_only_for_what_they_have_passed():
     rng, table = np.random.default_rng(0), empty_life_table()
-    for life, so_far in zip(rng.exponential(50_000, 1000) + 256, rng.exponential(50_000, 1000) + 256, strict=True):
+    for life, so_far in zip(
+        rng.exponential(50_000, 1000) + 256, rng.exponential(50_000, 1000) + 256, strict=True
+    ):
         seen = live(table, min(life, so_far))
         if life < so_far:
             end(table, seen)

@@ -72,7 +72,9 @@ def test_live_siblings_teach_the_rate_and_silent_ones_the_lifetime(capsys):
 def test_other_experiments_are_as_they_would_be_alone():
     alone, beside = Engine(config_of()), newsroom()
     advance(alone, HOUR)
-    first, second = (each.policy("x").model_dump(exclude={"version", "published_at"}) for each in (alone, beside))
+    first, second = (
+        each.policy("x").model_dump(exclude={"version", "published_at"}) for each in (alone, beside)
+    )
     assert first == second
     assert first["template"] is None
 
@@ -102,7 +104,8 @@ def test_it_keeps_only_the_latest_findings_and_no_archived_life(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("change", "is_kept"), [({"reward": "poisson"}, False), ({"goal": "order"}, False), ({"holdout": 0.1}, True)]
+    ("change", "is_kept"),
+    [({"reward": "poisson"}, False), ({"goal": "order"}, False), ({"holdout": 0.1}, True)],
 )
 def test_another_reward_or_goal_starts_it_afresh(change, is_kept):
     engine = newsroom()
@@ -163,7 +166,9 @@ def test_a_new_experiment_starts_from_the_usual_whatever_the_reward(reward, scal
     *worlds, new = worlds_of(13, steps=3, reward=reward, scale=scale)
     visitors = Visitors(replace(new, visitors=np.full(3, 4)), rng_of(0))
     events = visitors.visit(0, np.ones(4))
-    policy = taught(worlds).learn(12, new, events._replace(shown=np.ones(4, int), clicks=events.clicks[:0], end=events.shown_at - 1))
+    policy = taught(worlds).learn(
+        12, new, events._replace(shown=np.ones(4, int), clicks=events.clicks[:0], end=events.shown_at - 1)
+    )
     assert policy.template.mean == pytest.approx(scale, rel=0.3)
     low, high = policy.arms[0].interval
     truths = np.array([each.means[0] for each in worlds_of(200, steps=1, reward=reward, scale=scale)])
@@ -177,7 +182,9 @@ def test_it_explores_more_when_its_siblings_lived_longer():
         *worlds, new = [replace(each, visitors=np.full(4, visitors)) for each in worlds_of(11, steps=4)]
         feedback = taught(worlds)
         new = replace(new, means=np.tile([0.04, 0.03, 0.0, 0.0], (4, 1)))
-        events = Visitors(new, rng_of(0)).arrive(1900, np.array([17, 2, 0, 0]), *(new.times_s[:2] * 1e6 + START).astype(int))
+        events = Visitors(new, rng_of(0)).arrive(
+            1900, np.array([17, 2, 0, 0]), *(new.times_s[:2] * 1e6 + START).astype(int)
+        )
         events.clicks["count"] = [68, 6]
         weights.append(feedback.learn(10, new, events).arms[1].weight)
     assert weights[0] < 0.1
@@ -187,7 +194,12 @@ def test_it_explores_more_when_its_siblings_lived_longer():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("rates", "visitors"),
-    [([0.03, 0.033, 0.03], 10_000), ([0.5, 0.6, 0.4], 100), ([0.0002, 0.0006, 0.0002], 2000), ([0.001, 0.3, 0.03], 100)],
+    [
+        ([0.03, 0.033, 0.03], 10_000),
+        ([0.5, 0.6, 0.4], 100),
+        ([0.0002, 0.0006, 0.0002], 2000),
+        ([0.001, 0.3, 0.03], 100),
+    ],
     ids=["long-lived", "high", "low", "far-apart"],
 )
 def test_an_unusual_experiment_finds_its_best_arm(rates, visitors):
