@@ -287,6 +287,29 @@ tests:
         exp_samples: [{labels: '{alertname="BanditRateJump", job="b", experiment="x", arm="a"}', value: 1}]
       - {expr: *firing, eval_time: 50m, exp_samples: []}
 
+  - name: an experiment is frozen for over a day, and is resumed
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_frozen_seconds{job="b", instance="1", experiment="x"}', values: 85800+60x30 stale}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 12m
+        exp_samples: [{labels: '{alertname="BanditFrozen", job="b", experiment="x"}', value: 1}]
+      - {expr: *firing, eval_time: 40m, exp_samples: []}
+
+  - name: invented names fill the room for experiments
+    interval: 1m
+    input_series:
+      - *ready
+      - {series: 'bandit_experiment_room_used_ratio{job="b", instance="1"}', values: 0.5x9 1x30}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 12m
+        exp_samples: [{labels: '{alertname="BanditTooManyExperiments", job="b"}', value: 1}]
+
   - name: one feature goes missing, and another is absent now and then
     interval: 1m
     input_series:

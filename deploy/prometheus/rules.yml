@@ -171,6 +171,20 @@ groups:
           summary: In {{ $labels.experiment }}, the rate of {{ $labels.arm }} has jumped implausibly.
           runbook: docs/runbook.md#banditratejump
 
+      - alert: BanditFrozen
+        expr: max by (namespace, job, experiment) (max_over_time(bandit_frozen_seconds[5m])) > 86400
+        labels: {severity: warning}
+        annotations:
+          summary: The weights of {{ $labels.experiment }} have been frozen for over a day.
+          runbook: docs/runbook.md#banditfrozen
+
+      - alert: BanditTooManyExperiments
+        expr: max by (namespace, job) (max_over_time(bandit_experiment_room_used_ratio[5m])) > 0.9
+        labels: {severity: warning}
+        annotations:
+          summary: Templates have started nearly as many experiments as the learner can hold.
+          runbook: docs/runbook.md#bandittoomanyexperiments
+
       - alert: BanditArmStopped
         expr: max by (namespace, job, experiment, arm) (max_over_time(bandit_arm_stopped[5m])) == 1
         labels: {severity: warning}

@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+import pytest
+from bandit_worker.core.errors import NoPolicyError
+from tests.support.selectors import policy_with
 from bandit_worker.cli.status import print_status
 from bandit_worker.messages.status import Status, Tally
 from tests.support.events import settled
@@ -128,3 +131,25 @@ def test_many_arms_and_metrics_fit_two_screens_with_the_worst_news_first(printed
 def test_crossovers_are_a_warning_only_where_units_should_have_stayed(printed, new, fields, is_warned):
     _, err = printed(checkout(arms=[arm_with("old"), arm_with("new", **new)], crossovers=400, **fields))
     assert ("there are 20 crossovers for each 100 units" in err) if is_warned else not err
+
+
+def test_thousands_of_experiments_fit_a_screen_and_any_can_be_named(capsys):
+    def article(number, **more):
+        policy = policy_with({"a": 1}, experiment=f"article-{number}", template_name="article-*", **more)
+        return policy.model_copy(update={"arms": [policy.arms[0].model_copy(update={"impressions": number})]})
+
+    policies = [article(n, state="archived" if n > 2000 else "learning") for n in range(1, 3001)]
+    status = Status.of([policy_with({"a": 1}), article(0, state="frozen"), *policies], Tally())
+
+    def printed(wanted=None):
+        print_status(status, False, wanted)
+        return capsys.readouterr().out
+
+    lines = printed().splitlines()
+    start = lines.index("article-*: 2,001 live experiments, 1 frozen, 2,001,000 impressions")
+    assert [line.split()[0] for line in lines[start + 2 : start + 5]] == ["article-0", "article-2000", "article-1999"]
+    assert (lines[0].startswith("x: thompson"), "Archived: 1,000 experiments" in lines, len(lines) < 45) == (True,) * 3
+    assert printed("article-2500").startswith("article-2500: thompson, version 1, archived")
+    assert printed("article-77*").count("article-77") == 11
+    with pytest.raises(NoPolicyError, match="did you mean 'article-7"):
+        printed("artcle-777")

@@ -92,7 +92,7 @@ def test_units_and_repeats_are_written_where_the_config_reads_them():
     impression = {"unit_id": ["shop", "user.id"], "impression_id": "", "kept": "flags.repeat"}
     fields = {"impression": impression, "click": {"unit_id": ["store", "buyer"], "impression_id": ""}}
     with connected(experiments=CHECKOUT, fields=fields) as selector:
-        assert EventWriter(selector._config).problems == []
+        assert EventWriter(selector.connection._config).problems == []
         assert selector.send(selector.select("checkout", unit=["uk", 7], keep="a"))
         assert selector.reward(unit=("uk", 7), metric="refund")
         (shown,), (click,) = queued(selector, "impressions"), queued(selector, "clicks")
@@ -136,7 +136,7 @@ def test_a_config_with_no_room_for_a_digest_goes_without(impression):
         assert selector.send(selector.select("banner", unit="ann"))
         (record,) = queued(selector, "impressions")
         assert (unit_digest("ann") in json.dumps(record)) == (impression == {"arm": "kept"})
-        assert selector._config.mappings["impressions"].paths["arm"][0].search(record) == "a"
+        assert selector.connection._config.mappings["impressions"].paths["arm"][0].search(record) == "a"
 
 
 @pytest.mark.parametrize(

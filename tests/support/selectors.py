@@ -9,14 +9,14 @@ from bandit_worker.log.kafka.local import free_ports
 _ESTIMATES = {"impressions": 0, "clicks": 0, "reward": 0, "mean": 0.5, "interval": (0, 1), "p_best": 0}
 
 
-def policy_with(weights, version=1, statuses=None, **fields):
+def policy_with(weights, version=1, statuses=None, experiment="x", **fields):
     posterior = {"family": "beta", "alpha": 1, "beta": 1}
     arms = [
         {"arm": arm, "weight": weight, "status": (statuses or {}).get(arm, "serving"), "posterior": posterior}
         | _ESTIMATES
         for arm, weight in weights.items()
     ]
-    return Policy(experiment="x", version=version, published_at=0, policy="thompson", arms=arms, **fields)
+    return Policy(experiment=experiment, version=version, published_at=0, policy="thompson", arms=arms, **fields)
 
 
 @contextmanager

@@ -26,6 +26,7 @@ FLAGS = {
     ODD_NAME: {"arms": ["7"]},
     "checkout": {"arms": ["old", "new"], "attribution": "unit", "goal": "purchase", "reward": "gaussian"},
     "open": {},
+    "article-*": {},
 }
 
 

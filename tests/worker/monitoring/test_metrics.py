@@ -17,6 +17,7 @@ from bandit_worker.worker.monitoring.follower import TopicFollower
 from bandit_worker.worker.monitoring.metrics import WorkerCollector
 from tests.support.events import T0, batch
 from tests.support.memory_log import MemoryClient
+from tests.support.newsroom import Newsroom
 from tests.support.results import crowded
 from tests.support.schedules import World
 from tests.support.traffic import HOUR, Send, generate
@@ -278,3 +279,31 @@ def test_a_jump_and_discounted_impressions_have_series():
     series = {key: value for process in world.processes for key, value in scrape(process).items()}
     assert series["rate_jump", "x", "b"] == 1
     assert series["discounted_impressions", "x"] == series["discounted_reward", "x"] == 100
+
+
+def test_a_templates_experiments_are_found_bounded_in_series_and_freed(monkeypatch):
+    monkeypatch.setattr("bandit_worker.worker.monitoring.selection.MAX_EXPERIMENTS_IN_METRICS", 2)
+    room = Newsroom()
+    room.show("article-1", "article-2", "article-3")
+    room.show("article-4", times=20)
+    room.run()
+    room.act("article-1", "freeze")
+    (process,) = room.processes
+    follower = TopicFollower(lambda: room.config, lambda: nullcontext(room.reader), process.health)
+    assert [each.name for each in follower.overview("").experiments][:2] == ["x", "article-1"]
+    assert [(each.name, each.clicks) for each in follower.overview("le-4").experiments] == [("article-4", 20)]
+    found = scrape(process)
+    assert {key[1:] for key in found if key[0] == "policy_state"} == {
+        *(("x", "learning"), ("article-1", "frozen"), ("article-4", "learning"))
+    }
+    assert (found["live_experiments", "article-*"], found[("omitted_experiments",)]) == (4, 2)
+    assert [key for key in found if key[0] == "frozen_seconds" or "article-2" in key] == [
+        ("frozen_seconds", "article-1")
+    ]
+    room.act("article-4", "archive")
+    assert not any("article-4" in key for key in scrape(process))
+    room.wait(hours=2)
+    room.run()
+    found = scrape(process)
+    assert (found[("archived_experiments_total",)], "article" in str(found)) == (4, False)
+    assert follower.overview("").configured == 1

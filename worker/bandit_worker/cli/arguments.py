@@ -152,7 +152,11 @@ def make_parser() -> argparse.ArgumentParser:
     _describe_init(add("init", commands.init))
     add("run", commands.run, "config")
     add("check", commands.check, "config")
-    add("status", commands.status, "config", json=True)
+    option = add("status", commands.status, "config", json=True).add_argument
+    option("experiment", nargs="?", metavar="EXPERIMENT", help="a name, or a pattern such as 'article-8*'")
+    option("--all", action="store_true", help="also the archived experiments, with their results")
+    option = add("letters", commands.letters, "config").add_argument
+    option("--resend", type=Path, metavar="FILE", help="write these letters' records to their topics again")
     _describe_control(add("control", commands.control, "config"))
     _describe_record(add("record", commands.record, "config", "recording"))
     option = add("play", commands.play, "config", "recording").add_argument

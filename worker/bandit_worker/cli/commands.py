@@ -85,7 +85,7 @@ def check(config: Path) -> int:
     return print_checks(Config.load(config))
 
 
-def status(config: Path, json: bool) -> None:
+def status(config: Path, experiment: str | None, all: bool, json: bool) -> None:
     """Show the current policies and counts."""
     from bandit_worker.cli.status import print_status
     from bandit_worker.config import Config
@@ -94,7 +94,18 @@ def status(config: Path, json: bool) -> None:
 
     settings = Config.load(config)
     with KafkaStore(settings.kafka) as store:
-        print_status(read_status(settings, store), json)
+        print_status(read_status(settings, store, archived=all), json, experiment, is_asked=all)
+
+
+def letters(config: Path, resend: Path | None) -> None:
+    """Print the dead letters, or send their records again."""
+    from bandit_worker.cli.letters import print_letters, resend_letters
+    from bandit_worker.config import Config
+
+    if resend:
+        resend_letters(Config.load(config), resend)
+    else:
+        print_letters(Config.load(config))
 
 
 def _deferred(name: str, summary: str) -> Callable[..., int | None]:

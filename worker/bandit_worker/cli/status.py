@@ -2,10 +2,14 @@
 
 import math
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
+from bandit_worker.cli.summaries import print_archived, print_template
 from bandit_worker.cli.text import print_table, say
+from bandit_worker.config.section import suggestion
+from bandit_worker.config.templates import table_of
+from bandit_worker.core.errors import NoPolicyError
 from bandit_worker.core.outcomes import OUTCOMES
 from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.messages.policy import ArmPolicy, Guardrail, Policy
@@ -15,24 +19,62 @@ from bandit_worker.worker.monitoring.readings import UNKNOWN, Reading, caveats, 
 _MOST_ARMS, _MOST_WATCHED_ARMS, _MOST_STOPS = 20, 5, 5
 _MOST_COMPARISONS, _MOST_PLAIN_COMPARISONS = 15, 3
 _MOST_DECIMALS, _MOST_ACTIONS = 9, 10
+_MOST_UNASKED, _MOST_ASKED_FOR, _MOST_IN_FULL, _MOST_WARNINGS = 10, 1000, 5, 20
 
 
-def print_status(status: Status, as_json: bool) -> None:
+def print_status(status: Status, as_json: bool, wanted: str | None = None, is_asked: bool = False) -> None:
+    """Only the experiment that is `wanted`, or those that match it as a template would.
+
+    The list of archived ones is short unless it `is_asked` for.
+    """
+    if wanted is not None:
+        status = _narrowed(status, wanted)
     if as_json:
         print(status.model_dump_json(ensure_ascii=True))
     else:
-        for policy in status.policies:
-            _print_policy(policy)
-        if not status.policies:
-            say("No experiment has a policy yet.", "")
+        _print_policies(status.policies, wanted, is_asked)
         names = ("read", *OUTCOMES)
         totals = {stream: {name: f"{count:,}" for name, count in counts} for stream, counts in status.events}
         rows = [[stream, *(each.get(name, "") for name in names)] for stream, each in totals.items()]
         print_table(["", *names], *rows)
         if any(policy.attribution == "unit" for policy in status.policies):
             say("By unit, a later exposure is a duplicate, and a click outside every test ends as an orphan.")
-    for warning in status.warnings:
+    shown = status.warnings if as_json else status.warnings[:_MOST_WARNINGS]
+    for warning in shown:
         print(f"warning: {warning}", file=sys.stderr)
+    if more := len(status.warnings) - len(shown):
+        print(f"warning: and {more:,} more, which --json lists", file=sys.stderr)
+
+
+def _narrowed(status: Status, wanted: str) -> Status:
+    chosen = [each for each in status.policies if table_of(each.experiment, [wanted])]
+    if not chosen:
+        names = [each.experiment for each in status.policies]
+        hint = f"; {suggestion(wanted, names)}" if names else "."
+        raise NoPolicyError(f"No experiment is named {wanted!r} (--all has the archived ones){hint}")
+    others = {text for each in status.policies for text in each.warnings()}
+    others -= {text for each in chosen for text in each.warnings()}
+    warnings = [text for text in status.warnings if text not in others]
+    return status.model_copy(update={"policies": chosen, "warnings": warnings})
+
+
+def _print_policies(policies: list[Policy], wanted: str | None, is_asked: bool) -> None:
+    by_template, archived = defaultdict[str, list[Policy]](list), []
+    for policy in policies:
+        if wanted and len(policies) <= _MOST_IN_FULL:
+            _print_policy(policy)
+        elif policy.state == "archived":
+            archived.append(policy)
+        elif policy.template_name:
+            by_template[policy.template_name].append(policy)
+        else:
+            _print_policy(policy)
+    for template, own in by_template.items():
+        print_template(template, own, _MOST_ASKED_FOR if wanted else _MOST_UNASKED)
+    if archived:
+        print_archived(archived, _MOST_ASKED_FOR if is_asked else _MOST_UNASKED)
+    if not policies:
+        say("No experiment has a policy yet.", "")
 
 
 def _print_policy(policy: Policy) -> None:

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 from pydantic_core import PydanticSerializationError
 
+from bandit_worker.client.crediting import Crediting
 from bandit_worker.client.outgoing import EventWriter
-from bandit_worker.client.published import read_policy
+from bandit_worker.client.policies import KnownPolicies
 from bandit_worker.client.rewards import RewardRules
 from bandit_worker.client.topic import TopicClient
 from bandit_worker.config import Config
 from bandit_worker.core.errors import BanditError, SelectionError
 from bandit_worker.core.limits import MAX_QUEUED_BYTES, MAX_SENT_EVENT_BYTES
-from bandit_worker.decision.chooser import Chooser
 from bandit_worker.kafka_common.errors import MissingTopicError, NotAuthorizedError, TooLargeError
 from bandit_worker.kafka_common.publications import PublicationReader
 from bandit_worker.messages.events import Click, Impression
@@ -58,13 +58,14 @@ class _Queues:
 
 
 class KafkaConnection:
-    def __init__(self, config: Config, on_policy: Callable[[Chooser], None]) -> None:
-        self._config, self._on_policy, self._writer = config, on_policy, EventWriter(config)
+    def __init__(self, config: Config, policies: KnownPolicies) -> None:
+        self._config, self._policies, self._writer = config, policies, EventWriter(config)
         for problem in self._writer.problems:
             logger.warning("%s", problem)
         self.identify = self._writer.ids.identify if self._writer.ids.shared else None
         """Makes a new impression's id fit a composite one, where that is needed."""
         self.rewards = RewardRules(config)
+        policies.on_crediting = self._follow_crediting
         self._is_closed = self._has_overflowed = False
         self._read_s = -float("inf")
         self.dropped_events = 0
@@ -164,11 +165,10 @@ class KafkaConnection:
             self._note_read()
             time.sleep(_RETRY_S / 2)
             return
-        keys = set(published.highest)
+        keys: set[bytes] | None = None
         while not self._is_closed:
-            for key in keys & published.highest.keys():
-                if key.decode(errors="replace") in self._config.experiments:
-                    self._adopt(published.highest[key].value)
+            if keys is None or keys:
+                self._policies.follow(published.highest, keys)
             self._note_read()
             time.sleep(min(self._config.publish_interval.total_seconds() / 4, 1))
             keys = published.refresh()
@@ -177,13 +177,9 @@ class KafkaConnection:
         self._read_s = time.monotonic()
         self._first_read.set()
 
-    def _adopt(self, value: bytes) -> None:
-        try:
-            self._on_policy(read_policy(value))
-        except ValueError:
-            logger.error(
-                "A policy cannot be read, so the one before it stays. Upgrade, if a newer release wrote it."
-            )
+    def _follow_crediting(self, tables: Mapping[str, Crediting]) -> None:
+        self._writer.tables = tables
+        self.rewards.follow(tables)
 
     def _deliver(self, queue: _Queue, lock: Lock, topic: TopicClient) -> None:
         try:

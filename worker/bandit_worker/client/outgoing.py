@@ -1,6 +1,6 @@
 """Writes events in the shape that the config reads, once probes have shown that they read back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice, product
@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 
 from bandit_worker.client.composite_ids import CompositeIds
+from bandit_worker.client.crediting import Crediting, crediting_of
 from bandit_worker.client.shapes import Fields, Shape, as_header
 from bandit_worker.client.topic import LabelledValue
 from bandit_worker.config import Config
 from bandit_worker.config.fields import FieldsConfig
 from bandit_worker.config.paths import HEADERS, ITEM, KEY
+from bandit_worker.config.templates import table_of
 from bandit_worker.core.errors import SelectionError
 from bandit_worker.messages.events import CLICK_METRIC, ID_PART_SEPARATOR, STREAMS, Click, Impression, Stream
 
@@ -54,7 +56,7 @@ class EventWriter:
         }
         self._topics = {stream: shape.mapping.topic for stream, shape in self._shapes.items()}
         self.ids = CompositeIds(self._shapes["impressions"])
-        self._unit_experiments = {name for name, each in config.experiments.items() if each.is_by_unit}
+        self.tables: Mapping[str, Crediting] = crediting_of(config.experiments)
         self._refusals = {
             form: dict(self._find_refusals(form))
             for form in map(_Form._make, product(STREAMS, (True, False), (False, True)))
@@ -65,7 +67,8 @@ class EventWriter:
     @property
     def problems(self) -> list[str]:
         """Of the events that this config's experiments call for."""
-        config, by_unit = self._config, self._unit_experiments
+        config = self._config
+        by_unit = [each for each in config.experiments.values() if each.is_by_unit]
         forms = [_Form(stream, True, False) for stream in STREAMS if len(by_unit) < len(config.experiments)]
         if by_unit:
             forms += [_Form("impressions", True, True), _Form("clicks", False, True)]
@@ -103,7 +106,7 @@ class EventWriter:
         is_whole = len(shape.unit_places) > 1 and ID_PART_SEPARATOR not in (
             event.unit_id or ID_PART_SEPARATOR
         )
-        if is_whole and fields.get("experiment") in self._unit_experiments:  # an id may look like a digest
+        if is_whole and self._is_by_unit(fields.get("experiment")):  # an id may look like a digest
             raise shape.wrong_unit()
         record = shape.record(fields, self.ids.parts(fields, shape))
         if not shape.is_labelled:
@@ -117,9 +120,14 @@ class EventWriter:
     def _needs_unit(self, event: Impression | Click) -> bool:
         """Elsewhere it only helps to find bots, which is not worth losing the event for."""
         if isinstance(event, Impression):
-            return (event.experiment or self._config.untagged_experiment) in self._unit_experiments
-        experiments = map(self._config.experiments.__getitem__, self._unit_experiments)
-        return any((event.metric or CLICK_METRIC) in each.rewards for each in experiments)
+            return self._is_by_unit(event.experiment or self._config.untagged_experiment)
+        metric = event.metric or CLICK_METRIC
+        return any(each.is_by_unit and metric in each.rewards for each in self.tables.values())
+
+    def _is_by_unit(self, experiment: str | None) -> bool:
+        tables = self.tables
+        table = table_of(experiment, tables) if experiment else None
+        return table is not None and tables[table].is_by_unit
 
     def _find_refusals(self, form: _Form) -> Iterator[tuple[str, str]]:
         stream = form.stream

@@ -2,11 +2,13 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from bandit_worker.client.crediting import Crediting, crediting_of
 from bandit_worker.client.shapes import Shape
 from bandit_worker.config import Config
 from bandit_worker.config.section import suggestion
@@ -29,17 +31,20 @@ class _Use(NamedTuple):
 
 class RewardRules:
     def __init__(self, config: Config) -> None:
-        uses = defaultdict[str, set[_Use]](set)
-        for settings in config.experiments.values():
-            for metric, kind in settings.rewards.items():
-                uses[metric].add(_Use(settings.is_by_unit, kind == "gaussian"))
-        self._uses, self._all_uses = dict(uses), set[_Use]().union(*uses.values())
+        self.follow(crediting_of(config.experiments))
         clicks = Shape(config.mappings["clicks"])
         # The config may work the metric out, or read the record again under another.
         self._is_metric_ours = not clicks.derives("metric") and all(
             each.topic != clicks.mapping.topic for each in config.sources.values()
         )
         self._unused: set[str] = set()
+
+    def follow(self, tables: Mapping[str, Crediting]) -> None:
+        uses = defaultdict[str, set[_Use]](set)
+        for table in tables.values():
+            for metric, kind in table.rewards.items():
+                uses[metric].add(_Use(table.is_by_unit, kind == "gaussian"))
+        self._uses, self._all_uses = dict(uses), set[_Use]().union(*uses.values())
 
     def click(self, impression_id: object, unit: str | None, **more: object) -> Click:
         """`more` are the `reward`, `click_id` and `metric`."""

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from bandit_worker.client.policies import KnownPolicies, template_error
 from bandit_worker.config import Config
 from bandit_worker.config.experiment import ExperimentConfig
-from bandit_worker.config.section import suggestion
 from bandit_worker.core.errors import NoPolicyError, SelectionError
 from bandit_worker.core.limits import MAX_ID_LENGTH, MAX_POSITION
 from bandit_worker.decision.chooser import Chooser, uniform_distribution
@@ -54,10 +54,9 @@ class Selector:
         assignments: MutableMapping[str, str] | None = None,
     ) -> None:
         """A `seed` makes the choices repeatable, for tests. `assignments` keeps units on their arms."""
-        self._choosers: dict[str, Chooser] = {}
+        self._policies = KnownPolicies()
         # Not the `random` module's shared state, which an application may seed and a fork would copy.
         self._entropy = os.urandom if seed is None else random.Random(seed).randbytes
-        self._config: Config | None = None
         self._connection: KafkaConnection | None = None
         self._assignments: Assignments | None = None
         if assignments is not None:
@@ -85,12 +84,13 @@ class Selector:
         from bandit_worker.client.connection import KafkaConnection  # a selector without Kafka starts sooner
 
         selector = cls(assignments=assignments)
-        selector._config = config = config if isinstance(config, Config) else Config.load(config)
+        config = config if isinstance(config, Config) else Config.load(config)
         if config.assignments and assignments is None:
             from bandit_worker.client.assignments import keeper
 
             selector._assignments = keeper.Assignments.open(config.assignments)
-        selector._connection = KafkaConnection(config, selector._adopt)
+        selector._policies = KnownPolicies(config)
+        selector._connection = KafkaConnection(config, selector._policies)
         selector._connection.await_first_read(wait_s)
         return selector
 
@@ -102,7 +102,7 @@ class Selector:
 
     def update(self, policy: Policy) -> None:
         """Use this policy, unless a higher version is in use."""
-        self._adopt(Chooser(policy))
+        self._policies.adopt(Chooser(policy))
 
     def policy(self, experiment: str) -> Policy | None:
         chooser = self._chooser(experiment)
@@ -112,6 +112,15 @@ class Selector:
         """Costs nothing, whereas a large policy is built when it is first asked for."""
         chooser = self._chooser(experiment)
         return chooser.head.version if chooser else None
+
+    def experiments(self) -> list[str]:
+        """Those that the config or the worker's names, and that have not ended. A template's are left out."""
+        return self._policies.named_experiments()
+
+    def is_by_unit(self, experiment: str) -> bool:
+        """Whether `select` needs a `unit`. Raises `NoPolicyError` as that does."""
+        basis = self._basis(experiment)
+        return (basis.head if isinstance(basis, Chooser) else basis).attribution == "unit"
 
     def select(
         self,
@@ -189,40 +198,23 @@ class Selector:
         if self._assignments:
             self._assignments.close()
 
-    def _adopt(self, chooser: Chooser) -> None:
-        experiment, version = chooser.head.experiment, chooser.head.version
-        if (earlier := self._choosers.get(experiment)) and version >= earlier.head.version:
-            chooser.prepare_like(earlier)
-        if (
-            version >= self._choosers.get(experiment, chooser).head.version
-        ):  # which may have changed meanwhile
-            self._choosers[experiment] = chooser
-
     def _chooser(self, experiment: str) -> Chooser | None:
         if self._connection:
             self._connection.ensure_started()
-        return self._choosers.get(experiment)
+        return self._policies.get(experiment)
 
-    def _settings(self, experiment: str) -> ExperimentConfig:
-        settings = self._config.experiments.get(experiment) if self._config else None
-        if settings is None:
-            known = list(self._config.experiments if self._config else self._choosers)
+    def _basis(self, experiment: str) -> Chooser | ExperimentConfig:
+        """What to decide by."""
+        if (chooser := self._chooser(experiment)) is None:
+            return self._policies.start_of(experiment)
+        if chooser.head.template_name == experiment:
+            raise template_error(experiment)
+        if chooser.head.state == "archived":
             raise NoPolicyError(
-                f"There is no experiment {experiment!r}; "
-                f"{suggestion(experiment, known) if known else 'give the selector a policy'}"
+                f"{experiment!r} is archived: an operator ended it, or it left the worker's config. "
+                "Show your default instead."
             )
-        return settings
-
-    def _before_first_policy(self, experiment: str, eligible: list[str] | None) -> ActionDistribution:
-        settings = self._settings(experiment)
-        if not settings.arms and not eligible:
-            raise NoPolicyError(
-                f"{experiment!r} has no policy yet. List its arms in the config, or pass `eligible`."
-            )
-        allowed = set(settings.arms or () if eligible is None else eligible) - set(settings.disabled)
-        if not (arms := [arm for arm in settings.arms or sorted(allowed) if arm in allowed]):
-            raise SelectionError(f"None of the eligible arms may be served in {experiment!r}.")
-        return uniform_distribution(arms)
+        return chooser
 
     def _decide(
         self,
@@ -237,10 +229,10 @@ class Selector:
         if isinstance(eligible, str):
             raise SelectionError("`eligible` is a list of arms, not one string.")
         allowed = None if eligible is None else [arm if type(arm) is str else _name(arm) for arm in eligible]
-        chooser = self._chooser(experiment)
+        basis = self._basis(experiment)
         context = _plain(context) if context else None
         unit = None if unit is None else _unit_text(unit)
-        rules = chooser.head if chooser else self._settings(experiment)
+        rules = basis.head if isinstance(basis, Chooser) else basis
         assignments = self._assignments if rules.sticky and unit and length is None else None
         can_keep = assignments is not None or keep is not _NOT_GIVEN
         if rules.attribution == "unit":
@@ -250,15 +242,17 @@ class Selector:
             unit_id = unit and unit_digest(unit)
 
         outcome = (
-            self._stick(experiment, chooser, context, allowed, unit, keep, assignments, assign)
+            self._stick(experiment, basis, context, allowed, unit, keep, assignments, assign)
             if can_keep
-            else self._draw(experiment, chooser, context, allowed, unit, length)
+            else self._draw(experiment, basis, context, allowed, unit, length)
         )
         fields = _NO_FIELDS.copy()
         fields["unit_id"], fields["timestamp"], fields["experiment"] = unit_id, datetime.now(UTC), experiment
         fields["holdout"], fields["context"] = outcome.is_holdout, context
         if isinstance(outcome, Slate):
-            fields["policy_version"] = chooser.head.version if chooser else None
+            fields["policy_version"] = (
+                rules.version if isinstance(rules, Policy) and rules.experiment == experiment else None
+            )
             fields["eligible"] = None if allowed is None else outcome.among
             impressions = []
             for index, arm in enumerate(outcome.arms):
@@ -274,18 +268,19 @@ class Selector:
     def _draw(
         self,
         experiment: str,
-        chooser: Chooser | None,
+        basis: Chooser | ExperimentConfig,
         context: Context | None,
         allowed: list[str] | None,
         unit: str | None,
         length: int | None,
         former_arm: str | None = None,
     ) -> Slate:
-        distribution = (
-            chooser.distribution(context, allowed)
-            if chooser
-            else self._before_first_policy(experiment, allowed)
-        )
+        if not isinstance(basis, Chooser):
+            distribution = _before_first_policy(experiment, basis, allowed)
+        elif allowed or not basis.awaits_arms:
+            distribution = basis.distribution(context, allowed)
+        else:
+            raise _no_arms_error(experiment)
         if length is not None and not 1 <= length <= min(len(distribution.arms), MAX_POSITION):
             count = len(distribution.arms)
             raise SelectionError(
@@ -297,7 +292,7 @@ class Selector:
     def _stick(
         self,
         experiment: str,
-        chooser: Chooser | None,
+        basis: Chooser | ExperimentConfig,
         context: Context | None,
         allowed: list[str] | None,
         unit: str | None,
@@ -305,13 +300,14 @@ class Selector:
         assignments: "Assignments | None",
         assign: bool,
     ) -> Assignment | Slate:
-        draw = partial(self._draw, experiment, chooser, context, allowed, unit, None)
+        chooser = basis if isinstance(basis, Chooser) else None
+        draw = partial(self._draw, experiment, basis, context, allowed, unit, None)
         if chooser and chooser.head.state == "shipped":  # assignments stay, for if the shipment is undone
             return draw()
         standing_of = (
-            partial(standing_under, chooser, allowed)
-            if chooser
-            else partial(standing_before_policy, self._settings(experiment), allowed)
+            partial(standing_under, basis, allowed)
+            if isinstance(basis, Chooser)
+            else partial(standing_before_policy, basis, allowed)
         )
         arm = None if keep is None or keep is _NOT_GIVEN else _name(keep) or None
         if arm and standing_of(Assignment(arm)) == "kept":
@@ -322,6 +318,23 @@ class Selector:
             version = chooser.head.version if chooser else 0
             return assignments.settle(experiment, unit, version, standing_of, draw, assign)
         return draw(arm)
+
+
+def _before_first_policy(
+    experiment: str, settings: ExperimentConfig, eligible: list[str] | None
+) -> ActionDistribution:
+    if not settings.arms and not eligible:
+        raise _no_arms_error(experiment)
+    allowed = set(settings.arms or () if eligible is None else eligible) - set(settings.disabled)
+    if not (arms := [arm for arm in settings.arms or sorted(allowed) if arm in allowed]):
+        raise SelectionError(f"None of the eligible arms may be served in {experiment!r}.")
+    return uniform_distribution(arms)
+
+
+def _no_arms_error(experiment: str) -> NoPolicyError:
+    return NoPolicyError(
+        f"{experiment!r} has no policy yet. List its arms in the config, or pass `eligible`."
+    )
 
 
 def _check_unit_request(experiment: str, unit: str | None, length: int | None, is_safe: bool) -> None:

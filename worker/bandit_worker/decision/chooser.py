@@ -49,6 +49,8 @@ class Chooser:
                 self._weights.append(arm.weight)
                 self._scores.append(arm.score)
                 posteriors.append(tuple(vars(arm.posterior).values()))
+        self.awaits_arms = not self._names and policy.new_arm_share is not None
+        """Whether it can choose only among the arms that a request brings."""
         self._places = {name: place for place, name in enumerate(self._names)}
         weights = np.array(self._weights)
         shares = (weights - policy.uniform_share / max(len(weights), 1)).clip(0)
@@ -107,6 +109,10 @@ class Chooser:
             pool, names = np.array(places, np.intp), [names[place] for place in places]
         if new and not names:
             return uniform_distribution(new, policy.holdout)
+        if not names and policy.state in ("frozen", "shipped"):  # a hold must not leave a request unserved
+            names = sorted({arm for arm in eligible or () if self.statuses.get(arm) in ("serving", "new")})
+            if names:
+                return uniform_distribution(names, policy.holdout)
         if not names:
             raise SelectionError(
                 f"None of the eligible arms may be served in {policy.experiment!r}. "

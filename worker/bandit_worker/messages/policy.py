@@ -236,6 +236,10 @@ class Policy(Versioned):
     """Accepted events that the model did not learn from, since they were read under other settings."""
 
     @property
+    def impressions(self) -> int:
+        return sum(arm.impressions for arm in self.arms)
+
+    @property
     def has_results(self) -> bool:
         """Whether it is of an experiment, and not a template, and has had an arm to serve."""
         return self.experiment != self.template_name and any(arm.weight for arm in self.arms)

@@ -53,7 +53,7 @@ class ProcessReport:
 
 def report_on(decisions: Decisions) -> ProcessReport:
     selector, why_not_ready = decisions.selector, []
-    versions = {name: selector.policy_version(name) for name in decisions.config.experiments}
+    versions = {name: selector.policy_version(name) for name in selector.experiments()}
     values: dict[str, Mapping[str, float]] = {
         "decisions_total": Counter(decisions.counts),
         "policy_version": {name: version for name, version in versions.items() if version is not None},

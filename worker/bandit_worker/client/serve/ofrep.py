@@ -7,7 +7,6 @@ from starlette.responses import Response
 
 from bandit_worker.client.serve.decisions import Decisions, MayKeep
 from bandit_worker.client.serve.endpoints import Endpoint, RequestError, describe_error, json_response
-from bandit_worker.config.templates import is_template
 from bandit_worker.core.errors import NoPolicyError, SelectionError
 from bandit_worker.core.limits import MAX_ARMS, MAX_NAME_LENGTH
 from bandit_worker.messages.events import Impression, Name, UnitId, as_name
@@ -82,13 +81,11 @@ class BulkEvaluation(BaseModel):
 
 
 def ofrep_endpoints(decisions: Decisions) -> list[Endpoint]:
-    named = [table for table in decisions.config.experiments if not is_template(table)]
-
     def select(experiment: str, context: EvaluationContext, is_shown: bool) -> Impression:
         if len(experiment) > MAX_NAME_LENGTH:
             raise NoPolicyError(f"An experiment's name has at most {MAX_NAME_LENGTH} characters.")
         settings = decisions.config.settings_of(experiment)
-        if settings and settings.is_by_unit and context.targeting_key is None:
+        if context.targeting_key is None and decisions.selector.is_by_unit(experiment):
             raise _FlagError(
                 "TARGETING_KEY_MISSING", f"{experiment!r} attributes by unit. Send a targetingKey."
             )
@@ -143,18 +140,19 @@ def ofrep_endpoints(decisions: Decisions) -> list[Endpoint]:
             return FlagFailure.of(error, experiment)[1]
 
     async def evaluate_flags(request: EvaluationRequest) -> Response:
-        """What each experiment that the config names would choose now, for a provider that prefetches.
+        """What each experiment that has a table of its own would choose now, for a provider that prefetches.
 
         It sends no impression and stores no assignment. Evaluate the single flag to count a showing.
         """
         context = request.context or EvaluationContext()
+        named = decisions.selector.experiments()
         flags = await decisions.run(lambda: [preview(name, context) for name in named], context.targeting_key)
         return json_response(BulkEvaluation(flags=flags))
 
     errors = {
         400: f"{_BAD_BODY} `TARGETING_KEY_MISSING`: the experiment attributes by unit. `GENERAL`: any other "
         "cause, such as that no eligible arm may be served.",
-        404: "`FLAG_NOT_FOUND`: the experiment is unknown, or has no arms yet.",
+        404: "`FLAG_NOT_FOUND`: the experiment is unknown or archived, or has no arms yet.",
     }
     bulk_errors = {400: f"{_BAD_BODY} `GENERAL`: the body is too large, or has another content type."}
     single = f"{_FLAGS}/{{experiment:path}}"

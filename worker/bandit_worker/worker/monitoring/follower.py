@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from itertools import filterfalse
 from threading import Lock
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from bandit_worker.config import Config
+from bandit_worker.config.templates import is_template
 from bandit_worker.core.errors import BanditError
 from bandit_worker.log.ports import Store
 from bandit_worker.log.published import Published, follow_status
@@ -17,6 +19,7 @@ from bandit_worker.messages.status import Tally
 from bandit_worker.pipeline.formats.manifest import TALLY_KEY, report_key
 from bandit_worker.worker.health import Health
 from bandit_worker.worker.monitoring.overview import Overview, overview_of
+from bandit_worker.worker.status import live_policies
 
 _REFRESH_INTERVAL_S = 0.5
 _Message = TypeVar("_Message", bound=BaseModel)
@@ -51,10 +54,21 @@ class TopicFollower:
         if self._health.is_config_refused:
             problems.append("This worker refused the changed config file. Its log says why.")
         tally = _parse(self._status, TALLY_KEY, Tally) or Tally()
-        return overview_of(self._config().experiments, find, self._look_up, tally, problems)
+        return overview_of(self._names(), find, self._look_up, tally, problems)
+
+    def _names(self) -> list[str]:
+        """The config's own, and then the others, of which those that changed last come first."""
+        config = self._config()
+        published = self._policies.highest if self._policies else {}
+        live = live_policies(config, published)
+        newest = sorted(live, key=lambda name: -live[name].version)
+        return list(dict.fromkeys([*filterfalse(is_template, config.experiments), *newest]))
 
     def _look_up(self, name: str) -> tuple[Policy | None, Report | None]:
-        return _parse(self._policies, name.encode(), Policy), _parse(self._status, report_key(name), Report)
+        policy = _parse(self._policies, name.encode(), Policy)
+        return policy if policy and policy.has_results else None, _parse(
+            self._status, report_key(name), Report
+        )
 
     def _refresh(self) -> None:
         clock, kafka = self._health.clock, self._config().kafka

@@ -1,8 +1,10 @@
 """Every Prometheus series. They are worked out on the scrape's thread, from what the loop left behind."""
 
+import collections
 import platform
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import accumulate
 
@@ -13,12 +15,18 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-from bandit_worker.core.units import EPOCH, NEVER, SECOND, micros
+from bandit_worker.core.limits import MAX_EXPERIMENTS
+from bandit_worker.core.units import EPOCH, NEVER, SECOND, from_datetime, micros
 from bandit_worker.messages.policy import ArmPolicy, Comparison, Policy
 from bandit_worker.messages.status import Tally
 from bandit_worker.worker.health import DURATION_EDGES_S, Health, LastPublished
 from bandit_worker.worker.monitoring.counters import HighWaterMarks
-from bandit_worker.worker.monitoring.selection import arms_for_each, compared_arms, exported_arms
+from bandit_worker.worker.monitoring.selection import (
+    arms_for_each,
+    compared_arms,
+    exported_arms,
+    exported_experiments,
+)
 
 _SAMPLES_BETWEEN_PAUSES, _PAUSE_S = 100, 0.0005
 _DROPPED = ("duplicate", "late", "orphan", "invalid")
@@ -78,9 +86,12 @@ class WorkerCollector(Collector):
             idle_s = health.clock.seconds() - last_published.published_s
             yield Gauge("bandit_learner_idle_seconds", "Time since the learner last published.", idle_s)
             yield from _event_series(last_published.tally)
-            yield from _experiment_series(last_published, health.clock.wall())
-            yield from _unused_series(last_published.policies)
-            policies = list(last_published.policies.values())
+            exported, now = exported_experiments(last_published.policies), health.clock.wall()
+            reports = {name: each for name, each in last_published.reports.items() if name in exported}
+            policies = list(exported.values())
+            yield from _lifecycle_series(last_published, policies, now)
+            yield from _experiment_series(replace(last_published, policies=exported, reports=reports), now)
+            yield from _unused_series(exported)
             yield from _unit_series(policies)
             yield from _arm_series(policies)
             yield from _comparison_series(policies)
@@ -154,6 +165,26 @@ def _event_series(tally: Tally) -> Iterator[Metric]:
     yield Counter("bandit_lost_offsets_total", lost, tally.lost_offsets)
     untracked = "Accepted events in no arm's totals, for too many arms."
     yield Counter("bandit_untracked_events_total", untracked, tally.untracked_events)
+
+
+def _lifecycle_series(last_published: LastPublished, exported: list[Policy], now: int) -> Iterator[Metric]:
+    live = collections.Counter(each.template_name or "" for each in last_published.policies.values())
+    yield _by("template", Gauge, "live_experiments", "Experiments that have a policy.", live)
+    ended = last_published.tally.archived_experiments
+    yield Counter("bandit_archived_experiments_total", "Experiments that have ended.", ended)
+    meaning = "The experiments that templates have started, as a share of the most."
+    yield Gauge("bandit_experiment_room_used_ratio", meaning, (live.total() - live[""]) / MAX_EXPERIMENTS)
+    meaning = "Experiments that have no series, for lack of room."
+    yield Gauge("bandit_omitted_experiments", meaning, live.total() - len(exported))
+    states = (((each.experiment, each.state), 1) for each in exported)
+    yield _family(Gauge, "policy_state", "1 for each policy's state.", ["experiment", "state"], states)
+    ages = {
+        policy.experiment: (now - from_datetime(action.time)) / SECOND
+        for policy in exported
+        for action in policy.actions
+        if policy.state == "frozen" and action.action in ("freeze", "rollback") and not action.refused
+    }
+    yield _by("experiment", Gauge, "frozen_seconds", "Time since the last freeze or rollback.", ages)
 
 
 def _experiment_series(last_published: LastPublished, now: int) -> Iterator[Metric]:

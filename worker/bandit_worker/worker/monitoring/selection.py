@@ -1,9 +1,16 @@
 """Which arms get series of their own."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from datetime import datetime
 from heapq import nlargest
 
-from bandit_worker.core.limits import MAX_ARMS_IN_ALL_METRICS, MAX_ARMS_IN_METRICS, MAX_PAIRS_IN_ALL_METRICS
+from bandit_worker.core.limits import (
+    MAX_ARMS_IN_ALL_METRICS,
+    MAX_ARMS_IN_METRICS,
+    MAX_EXPERIMENTS_IN_METRICS,
+    MAX_PAIRS_IN_ALL_METRICS,
+)
+from bandit_worker.core.units import EPOCH
 from bandit_worker.messages.policy import ArmPolicy, Policy
 from bandit_worker.pipeline.learn.lifecycle import MIN_IMPRESSIONS_TO_SERVE
 
@@ -15,6 +22,18 @@ def _room_for_each(sizes: list[int], room: int) -> int:
             return min(share, MAX_ARMS_IN_METRICS)
         room -= size
     return MAX_ARMS_IN_METRICS
+
+
+def exported_experiments(policies: Mapping[str, Policy]) -> dict[str, Policy]:
+    """The config's own. Of templates', those that may need an operator, and then the newest with traffic."""
+
+    def rank(policy: Policy) -> tuple[bool, bool, datetime]:
+        needs_operator = bool(policy.state == "frozen" or policy.jump or policy.stopped_arms)
+        return needs_operator, policy.impressions >= MIN_IMPRESSIONS_TO_SERVE, policy.started_at or EPOCH
+
+    named = [each for each in policies.values() if not each.template_name]
+    started = [each for each in policies.values() if each.template_name]
+    return {each.experiment: each for each in named + nlargest(MAX_EXPERIMENTS_IN_METRICS, started, rank)}
 
 
 def arms_for_each(policies: Collection[Policy]) -> int:

@@ -24,7 +24,8 @@ function draw({ experiments, matching, configured, events, warnings }) {
   byId("warnings").replaceChildren(...warnings.map((text) => html("p", { class: "warning" }, text)));
   byId("experiments").replaceChildren(...experiments.map((each) => experimentCard(each, Number(byId("span").value))));
   byId("find").hidden = configured < 4 && !byId("find").value;
-  byId("more").textContent = !matching ? "No experiment has such a name."
+  byId("more").textContent = !configured ? "No experiment has started yet."
+    : !matching ? "No experiment has such a name."
     : matching > experiments.length ? `${experiments.length} of ${whole(matching)} experiments. Find the others by name.`
     : "";
   byId("events").replaceChildren(html("h2", {}, "What became of the events"), eventsTable(events));

@@ -1,0 +1,42 @@
+"""Many experiments, with a line for each."""
+
+from collections import Counter
+
+from bandit_worker.cli.text import print_table, say
+from bandit_worker.messages.policy import Policy
+
+_LONGEST_ARM = 40
+
+
+def print_template(template: str, policies: list[Policy], most: int) -> None:
+    """Those that an operator holds come first, and then the busiest."""
+    states = Counter(each.state for each in policies if each.state != "learning")
+    held = "".join(f", {count:,} {state}" for state, count in sorted(states.items()))
+    total = sum(each.impressions for each in policies)
+    say(f"{template}: {_counted(policies, 'live ')}{held}, {total:,} impressions", style="bold")
+    _print_lines(sorted(policies, key=lambda each: (each.state == "learning", -each.impressions))[:most])
+    say(*([f"and {len(policies) - most:,} more, which --json lists"] if len(policies) > most else []), "")
+
+
+def print_archived(policies: list[Policy], most: int) -> None:
+    """Those that ended last."""
+    say(f"Archived: {_counted(policies, '')}", style="bold")
+    _print_lines(policies[-most:])
+    say(*([f"and {len(policies) - most:,} earlier ones, which --json lists"] if len(policies) > most else []), "")
+
+
+def _counted(policies: list[Policy], kind: str) -> str:
+    return f"{len(policies):,} {kind}experiment{'s' * (len(policies) != 1)}"
+
+
+def _print_lines(policies: list[Policy]) -> None:
+    heading = ["experiment", "started (UTC)", "impressions", "leader", "mean", "P(best)", "state"]
+    print_table(heading, *map(_line, policies))
+
+
+def _line(policy: Policy) -> list[str]:
+    start = f"{policy.started_at:%Y-%m-%d %H:%M}" if policy.started_at else "-"
+    leader = max(policy.arms, key=lambda arm: arm.p_best)
+    name = leader.arm if len(leader.arm) <= _LONGEST_ARM else f"{leader.arm[: _LONGEST_ARM - 3]}..."
+    result = [name, f"{leader.mean:.3g}", f"{leader.p_best:.1%}"] if policy.has_data else ["-"] * 3
+    return [policy.experiment, start, f"{policy.impressions:,}", *result, policy.state]
