@@ -4,13 +4,12 @@ import re
 
 import pytest
 
-import pytest
-from bandit_worker.core.errors import NoPolicyError
-from tests.support.selectors import policy_with
 from bandit_worker.cli.status import print_status
+from bandit_worker.core.errors import NoPolicyError
 from bandit_worker.messages.status import Status, Tally
 from tests.support.events import settled
 from tests.support.results import REASON, arm_with, checkout, compared, crowded
+from tests.support.selectors import policy_with
 
 
 @pytest.fixture
@@ -147,8 +146,14 @@ def test_thousands_of_experiments_fit_a_screen_and_any_can_be_named(capsys):
 
     lines = printed().splitlines()
     start = lines.index("article-*: 2,001 live experiments, 1 frozen, 2,001,000 impressions")
-    assert [line.split()[0] for line in lines[start + 2 : start + 5]] == ["article-0", "article-2000", "article-1999"]
-    assert (lines[0].startswith("x: thompson"), "Archived: 1,000 experiments" in lines, len(lines) < 45) == (True,) * 3
+    assert [line.split()[0] for line in lines[start + 2 : start + 5]] == [
+        "article-0",
+        "article-2000",
+        "article-1999",
+    ]
+    assert (lines[0].startswith("x: thompson"), "Archived: 1,000 experiments" in lines, len(lines) < 45) == (
+        True,
+    ) * 3
     assert printed("article-2500").startswith("article-2500: thompson, version 1, archived")
     assert printed("article-77*").count("article-77") == 11
     with pytest.raises(NoPolicyError, match="did you mean 'article-7"):

@@ -16,7 +16,13 @@ from tests.support.events import batch
 from tests.support.memory_log import MemoryClient, MemoryCluster
 from tests.support.selectors import connected, policy_with, queued
 
-CHECKOUT = {"arms": ["a", "b"], "attribution": "unit", "goal": "purchase", "reward": "gaussian", "sticky": False}
+CHECKOUT = {
+    "arms": ["a", "b"],
+    "attribution": "unit",
+    "goal": "purchase",
+    "reward": "gaussian",
+    "sticky": False,
+}
 
 
 def starting(name, table):
@@ -75,7 +81,11 @@ def test_a_template_serves_before_any_policy_and_again_after_the_end(open_site):
 def test_tables_that_its_config_lacks_are_served_and_removed_ones_are_not(open_site):
     site = open_site({"x": {"arms": ["a"]}, "article-*": {}})
     site.publish(starting("box-*", {"arms": ["p", "q"]}), starting("new", {"arms": ["n"]}))
-    assert (site.arms("box-1"), site.arms("new"), site.selector.experiments()) == ({"p", "q"}, {"n"}, ["x", "new"])
+    assert (site.arms("box-1"), site.arms("new"), site.selector.experiments()) == (
+        {"p", "q"},
+        {"n"},
+        ["x", "new"],
+    )
     removed = starting("article-*", {}).model_copy(update={"state": "archived"})
     site.publish(policy_with({"a": 1}, state="archived"), removed)
     for name, said in (("x", "is archived"), ("article-1", "no longer has"), ("neww", "did you mean 'new'")):
@@ -108,7 +118,7 @@ def test_it_parses_only_what_it_uses_and_holds_nothing_of_what_has_ended(open_si
     known = site.selector._policies
     assert len(known._choosers) == 10
     site.publish(ended=[f"article-{n}" for n in range(300)])
-    assert not (known._choosers or known._published or known._parsed_on_demand or site.reader.highest)
+    assert known._choosers == known._published == known._parsed_on_demand == site.reader.highest == {}
 
 
 @pytest.mark.parametrize("table", ["checkout", "check*"])
@@ -154,7 +164,8 @@ def test_held_weights_work_with_eligible_arms_and_sticky_units(table):
     act("ship", arm="a")
     assert set(by_unit()) == set(by_unit(["a", "brand-new"])) == {"a"}
     others = Counter(
-        (each.arm, each.propensity) for each in (selector.select("article-1", eligible=["b", "c"]) for _ in range(60))
+        (each.arm, each.propensity)
+        for each in (selector.select("article-1", eligible=["b", "c"]) for _ in range(60))
     )
     assert others.keys() == {("b", 0.5), ("c", 0.5)}
     act("resume")

@@ -2,12 +2,9 @@
 
 import json
 
-import pytest
-
 from bandit_worker import Config
-from bandit_worker.log import published as publishing
 from bandit_worker.log.ports import Partition
-from bandit_worker.log.published import GroupConflictError, Published, follow_status
+from bandit_worker.log.published import Published
 from bandit_worker.messages.action import Action
 from bandit_worker.worker.control import RemoteControl
 from tests.support.memory_log import MemoryClient
@@ -67,5 +64,3 @@ class Newsroom(World):
             for each in policies
             if each["state"] == "archived"
         )
-
-

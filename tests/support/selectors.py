@@ -16,7 +16,9 @@ def policy_with(weights, version=1, statuses=None, experiment="x", **fields):
         | _ESTIMATES
         for arm, weight in weights.items()
     ]
-    return Policy(experiment=experiment, version=version, published_at=0, policy="thompson", arms=arms, **fields)
+    return Policy(
+        experiment=experiment, version=version, published_at=0, policy="thompson", arms=arms, **fields
+    )
 
 
 @contextmanager

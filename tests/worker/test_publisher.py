@@ -1,19 +1,9 @@
 """Experiments come and go on the policies and status topics, through crashes and stale writers."""
 
-import json
-
 import pytest
 
-from bandit_worker import Config
 from bandit_worker.log import published as publishing
-from bandit_worker.log.ports import Partition
-from bandit_worker.log.published import GroupConflictError, Published, follow_status
-from bandit_worker.messages.action import Action
-from bandit_worker.worker.control import RemoteControl
-from tests.support.memory_log import MemoryClient
-from tests.support.schedules import World
-from tests.support.traffic import Send
-
+from bandit_worker.log.published import GroupConflictError, follow_status
 from tests.support.newsroom import TABLES, Newsroom
 
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from bandit_worker.bandits.policies.protocol import BasePolicy, CandidateArms
     from bandit_worker.client.selector import Selector
     from bandit_worker.config import Config
-    from bandit_worker.core.errors import BanditError
+    from bandit_worker.core.errors import BanditError, NoPolicyError, SelectionError
     from bandit_worker.messages.events import Click, Impression
     from bandit_worker.messages.policy import Policy
     from bandit_worker.offline.evaluation.api import evaluate
@@ -24,7 +24,9 @@ __all__ = [
     "Config",
     "Engine",
     "Impression",
+    "NoPolicyError",
     "Policy",
+    "SelectionError",
     "Selector",
     "check_policy",
     "evaluate",
@@ -38,7 +40,9 @@ _MODULES = {
     "Config": "config",
     "Engine": "pipeline.engine",
     "Impression": "messages.events",
+    "NoPolicyError": "core.errors",
     "Policy": "messages.policy",
+    "SelectionError": "core.errors",
     "Selector": "client.selector",
     "check_policy": "offline.policy_checks",
     "evaluate": "offline.evaluation.api",

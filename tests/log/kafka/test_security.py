@@ -402,3 +402,21 @@ def test_missing_acls_are_named_and_the_documented_ones_are_enough_on_topics_mad
     worker.stop()
     assert "2 of 2 join shards" in worker.log
     assert "Ready to run" in cli("check", file).stdout
+
+
+def test_control_needs_only_the_documented_acls_and_names_the_one_to_write(secured, deploy):
+    site = deploy(secured.broker.address, experiments={"x": {"arms": ["a", "b"]}}).create_inputs(1, 1)
+    kafka, file = site.kafka, secured.file_for(site, "SASL", **sasl("PLAIN", "limited"))
+    for name in kafka.input_topics:
+        grant(site, ResourceType.TOPIC, name, "DESCRIBE")
+    grant(site, ResourceType.TOPIC, kafka.policies_topic, "READ")
+    grant(site, ResourceType.TOPIC, f"{kafka.group}-", "READ", prefixed=True)
+    grant(site, ResourceType.GROUP, kafka.group, "DESCRIBE")
+    site.start()
+    eventually(lambda: bool(site.weights("x")))
+    refused = cli("control", file, "x", "freeze")
+    assert (refused.returncode, site.status()["policies"][0]["actions"]) == (1, [])
+    assert f"an ACL on the topic {kafka.evidence_topic} is missing" in refused.stderr
+    grant(site, ResourceType.TOPIC, kafka.evidence_topic, "WRITE")
+    done = cli("control", file, "x", "freeze")
+    assert (done.returncode, site.status()["policies"][0]["state"]) == (0, "frozen"), done.stderr

@@ -22,7 +22,10 @@ def print_archived(policies: list[Policy], most: int) -> None:
     """Those that ended last."""
     say(f"Archived: {_counted(policies, '')}", style="bold")
     _print_lines(policies[-most:])
-    say(*([f"and {len(policies) - most:,} earlier ones, which --json lists"] if len(policies) > most else []), "")
+    say(
+        *([f"and {len(policies) - most:,} earlier ones, which --json lists"] if len(policies) > most else []),
+        "",
+    )
 
 
 def _counted(policies: list[Policy], kind: str) -> str:

@@ -125,9 +125,7 @@ class KnownPolicies:
                 if chooser.head.experiment != name:
                     raise ValueError
             except ValueError:
-                logger.error(
-                    _UNREADABLE
-                )
+                logger.error(_UNREADABLE)
                 if self._published.get(name) is found:
                     self._published.pop(name, None)
                 return self._choosers.get(name)
