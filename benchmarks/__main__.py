@@ -12,6 +12,7 @@ from bandit_worker.log.kafka.local import LocalKafka
 from bandit_worker.worker.warm_up import warm_up
 from benchmarks import (
     churn,
+    control,
     decisions,
     experiments,
     footprint,
@@ -49,7 +50,15 @@ BENCHMARKS = {
             throughput.frameworks,
         ),
         *(footprint.scaling, footprint.memory, waiting.latency, waiting.recovery, waiting.start_up),
-        *(experiments.experiments, months.months, units.units, commands, serving, churn.churn),
+        *(
+            experiments.experiments,
+            months.months,
+            units.units,
+            control.control,
+            commands,
+            serving,
+            churn.churn,
+        ),
     )
 }
 

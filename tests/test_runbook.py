@@ -38,7 +38,7 @@ def test_bad_events_were_counted(site, tmp_path):
     worker = site.start()
     send(site, {"a": (300, 1000), "b": (100, 1000)}, hours_ago=3)
     eventually(lambda: site.weights(NAME).get("a", 0) > 0.95)
-    send(site, {"b": (2700, 3000)}, hours_ago=1, source="load-test")
+    send(site, {"a": (150, 1500), "b": (1350, 1500)}, hours_ago=1, source="load-test")
     await_impressions(site, accepted=5000)
     eventually(lambda: site.weights(NAME)["b"] > 0.95)
 
