@@ -47,7 +47,8 @@ def churn(rig: Rig) -> None:
             if (number + 1) % _WAVES_PER_LINE == 0:
                 print(
                     f"{(number + 1) * experiments:9,} {group.mib()[0]:9,.0f}",
-                    f"{_snapshot_bytes(rig, group) >> 10:13,} {_series(group):9,} {len(group.policies()):12,}",
+                    f"{_snapshot_bytes(rig, group) >> 10:13,}",
+                    f"{_series(group):9,} {len(group.policies()):12,}",
                     flush=True,
                 )
 

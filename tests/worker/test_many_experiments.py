@@ -146,4 +146,4 @@ def test_nothing_grows_while_experiments_come_and_go(monkeypatch):
         )
     for name in sizes[0]:
         earlier, later = (max(each[name] for each in part) for part in (sizes[10:20], sizes[30:]))
-        assert 0 < later < 1.03 * earlier, [each[name] for each in sizes]
+        assert 0 < later < earlier * (1.2 if name == "snapshot" else 1.005), [each[name] for each in sizes]

@@ -25,6 +25,7 @@ _URGENT_SLICE_S, _OTHER_SLICE_S = 0.1, 0.04
 # all may take a twentieth, since reading on is the quickest way to a policy that is up to date.
 _REST_OVER_URGENT_WORK, _REST_OVER_OTHER_WORK, _REST_OVER_WORK_IN_BACKLOG = 1, 4, 19
 _LEAST_WORK_FOR_EXPERIMENT_S, _MOST_EXPERIMENTS_AT_ONCE = 0.001, 1000
+_QUIET_S = 5
 SECTION_BYTES = 8 << 20
 _REST_OVER_SAVING, _MOST_REST_S = 19, 30  # a restart must learn again all that came since
 _CATCHING_UP_S = 60  # by then a backlog has shown itself
@@ -49,7 +50,7 @@ class LearnTask:
         self._saving_s = self._next_save_s = 0.0
         self._author = uuid4().hex
         self._is_tick_wanted, self._is_tick_pending = True, False
-        self._next_tick_s = self._ticked_s = self._rested_s = clock.seconds()
+        self._next_tick_s = self._ticked_s = self._rested_s = self._news_s = clock.seconds()
         self._work_s, self._was_complete, self._has_ticked = 0.0, True, False
         self.last_published: LastPublished | None = None
 
@@ -165,7 +166,8 @@ class LearnTask:
 
     @property
     def _is_catching_up(self) -> bool:
-        return self._published_offset < self._backlog_end
+        """After a backlog, and once the traffic has stopped, what is left is published without rest."""
+        return self._published_offset < self._backlog_end or self._clock.seconds() > self._news_s + _QUIET_S
 
     def _due_s(self) -> float:
         if self.learner.is_input_complete:
@@ -198,7 +200,8 @@ class LearnTask:
             self._backlog_end = offset
         self._was_complete, self._has_ticked = is_complete, True
         self._version, self._is_tick_pending = learner.version, False
-        self._queue.add(offset, learner.take_outdated(), learner.tally())
+        self._queue.add(offset, outdated := learner.take_outdated(), learner.tally())
+        self._news_s = started_s if any(outdated) else self._news_s
         self._ticked_s, self._work_s = started_s, self._clock.seconds() - started_s
         self._publish_slices()
         self._publish_counts(is_tick=True)
