@@ -8,7 +8,6 @@ import pytest
 from bandit_worker.log import published as publishing
 from bandit_worker.log.ports import Partition
 from bandit_worker.log.published import GroupConflictError, Published
-from bandit_worker.pipeline.formats.manifest import MANIFEST_KEY
 from tests.support.memory_log import MemoryClient, MemoryCluster
 from tests.support.publications import Note
 
@@ -99,7 +98,6 @@ def test_a_stale_writers_parts_never_mix_in_and_the_owner_sees_that_it_must_publ
 def test_a_new_reader_finds_quiet_keys_and_other_groups_without_reading_the_history(cluster):
     other, costs = Author(cluster, "theirs"), []
     other.write(b"theirs", 9)
-    other.client.publish(TOPIC, b'{"shards": 3}', MANIFEST_KEY)
     other.write(b"large", 3, 100_000)
     other.write(b"quiet", 8)
     other.write(b"quiet", 7)  # as a stale writer would
@@ -111,7 +109,6 @@ def test_a_new_reader_finds_quiet_keys_and_other_groups_without_reading_the_hist
         found = Published(reader := Reader(cluster), TOPIC)
         costs.append(reader.records_read)
         assert {key: (each.version, each.group) for key, each in found.highest.items()} == {
-            MANIFEST_KEY: (0, "theirs"),
             b"theirs": (9, "theirs"),
             b"large": (3, "theirs"),
             b"quiet": (8, "theirs"),

@@ -24,7 +24,6 @@ def test_silence_stores_the_results_and_ends_the_policy_and_a_name_can_be_used_a
     room.run()
     assert room.topic().keys() == {"article-*", "x"}
     assert follow_status(room.reader, room.config.kafka.status_topic).highest.keys() == {
-        b"manifest",
         b"tally",
         b"report/x",
     }
@@ -167,6 +166,8 @@ def test_nothing_grows_and_a_new_reader_reads_little_as_experiments_come_and_go(
         assert max(sizes.values()) < 70, sizes
     assert len(task.learner._arm_names) < 200
     assert len(room.results()) == 360
+    keys = [each.key for each in room.read(room.config.kafka.status_topic)]
+    assert (keys.count(b"manifest"), sum(key.startswith(b"result/") for key in keys)) == (1, 360)
     read, starts = room.reader.read, []
     room.reader.read = lambda partition, start: starts.append(start) or read(partition, start)
     assert room.topic().keys() == {"article-*", "x"}

@@ -4,6 +4,7 @@ import base64
 import json
 import logging
 import os
+import re
 import ssl
 import sys
 import time
@@ -416,7 +417,7 @@ def test_control_needs_only_the_documented_acls_and_names_the_one_to_write(secur
     eventually(lambda: bool(site.weights("x")))
     refused = cli("control", file, "x", "freeze")
     assert (refused.returncode, site.status()["policies"][0]["actions"]) == (1, [])
-    assert f"an ACL on the topic {kafka.evidence_topic} is missing" in refused.stderr
+    assert re.search(f"Not authorized to write to {kafka.evidence_topic}: .* is missing", refused.stderr)
     grant(site, ResourceType.TOPIC, kafka.evidence_topic, "WRITE")
     done = cli("control", file, "x", "freeze")
     assert (done.returncode, site.status()["policies"][0]["state"]) == (0, "frozen"), done.stderr

@@ -33,10 +33,13 @@ def run_control(
     **times: str | None,
 ) -> int:
     moments = {name: parse_time_or_age(f"--{name}", text) for name, text in times.items() if text}
-    asked, kafka = Action.of(action, author, arm=arm, **moments), Config.load(config).kafka
+    asked, settings = Action.of(action, author, arm=arm, **moments), Config.load(config)
+    kafka = settings.kafka
     with KafkaStore(kafka) as store, KafkaWriter(kafka) as writer:
         remote = RemoteControl(kafka, store, experiment)
-        check(asked, remote.policy())
+        if (policy := remote.policy()).state == "archived" and not settings.settings_of(experiment):
+            raise ControlError(f"{experiment!r} has left the config. To start it again, add its table.")
+        check(asked, policy)
         if action in _LOSSES and not yes:
             _confirm(f"This {_LOSSES[action].format(experiment)}. It cannot be undone.")
         done = remote.send(asked, writer, Clock(), _WAIT_S)

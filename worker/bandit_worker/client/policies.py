@@ -70,7 +70,7 @@ class KnownPolicies:
             raise NoPolicyError(
                 f"{experiment!r} has ended, since the worker's config no longer has {table!r}."
             )
-        known = list({**self._choosers, **self._crediting})
+        known = list(self._crediting or self._choosers.copy())
         raise NoPolicyError(
             f"There is no experiment {experiment!r}; "
             f"{suggestion(experiment, known) if known else 'give the selector a policy'}"

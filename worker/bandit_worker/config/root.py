@@ -222,6 +222,10 @@ class Config(Section):
     def choose_experiment(self, name: str | None) -> str:
         """The one that is named, or else the only or default one."""
         names, name = list(self.experiments), name or self.untagged_experiment
+        if name is None and (template := next(filter(is_template, names), None)):
+            raise ConfigError(
+                f"Choose one experiment with --experiment, such as {template.replace('*', '81')!r}."
+            )
         if name is None:
             raise ConfigError(
                 f"The config has several experiments. Choose with --experiment; {suggestion('', names)}"

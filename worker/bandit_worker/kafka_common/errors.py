@@ -80,6 +80,10 @@ def explained(doing: str) -> Iterator[None]:
                 f"Not authorized to {doing}: an ACL on the {' '.join([resource, *named])} is missing. "
                 "Grant the ACLs listed in docs/kafka.md."
             ) from None
+        if "ClusterAuthorizationFailed" in str(error):  # no id is given to a producer that may write nowhere
+            raise NotAuthorizedError(
+                f"Not authorized to {doing}: the Write ACL is missing. Grant those listed in docs/kafka.md."
+            ) from None
         if isinstance(error, TOO_LARGE):
             raise TooLargeError(
                 f"A message is too large to {doing}. Raise the topic's max.message.bytes."

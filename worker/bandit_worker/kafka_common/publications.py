@@ -53,12 +53,10 @@ class PublicationReader:
     def __init__(
         self,
         source: ReadableTopic,
-        unversioned_key: bytes | None = None,
         is_wanted: Callable[[bytes], bool] = lambda _: True,
         from_start: bool = False,
     ) -> None:
-        """The message of `unversioned_key` counts as version 0."""
-        self._source, self._unversioned_key, self._is_wanted = source, unversioned_key, is_wanted
+        self._source, self._is_wanted = source, is_wanted
         self.last: dict[bytes, Publication] = {}
         """For each key, what compaction will keep."""
         self.highest: dict[bytes, Publication] = {}
@@ -98,8 +96,7 @@ class PublicationReader:
             self._forget(key)
         with suppress(*UNREADABLE):
             head = msgspec.json.decode(value or b"", type=_Head)
-            version = 0 if head.version is None and key == self._unversioned_key else head.version
-            if value and version is not None:
+            if value and (version := head.version) is not None:
                 stored = _Stored((version, head.parts, group), [(key, value)], read_at_bytes)
                 if head.parts:
                     return self._note_part(stored, head.part)

@@ -11,7 +11,7 @@ from bandit_worker.kafka_common.records import Record
 from bandit_worker.kafka_common.replay_positions import ReplayPosition
 from bandit_worker.log.ports import KeyedValues, Offer, Store, Writer, partitions_in
 from bandit_worker.messages import parts
-from bandit_worker.pipeline.formats.manifest import MANIFEST_KEY, RESULT_PREFIX
+from bandit_worker.pipeline.formats.manifest import RESULT_PREFIX
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Published(PublicationReader):
 
     def __init__(self, store: Store, topic: str, is_wanted: Callable[[bytes], bool] = lambda _: True) -> None:
         self._unseen: set[bytes] = set()
-        super().__init__(_StoredTopic(store, topic), MANIFEST_KEY, is_wanted)
+        super().__init__(_StoredTopic(store, topic), is_wanted)
         self._store, self.topic = store, topic
         self._has_split: set[bytes] = set()
         self._current_bytes = 0  # when they were last summed, which is slow with many keys
@@ -156,7 +156,10 @@ class Published(PublicationReader):
 
 
 def follow_status(store: Store, topic: str) -> Published:
-    """Without the results of archived experiments, which only grow in number, and are never copied."""
+    """Without the results of archived experiments, which only grow in number, and are never copied.
+
+    Nor is the manifest, which has no version. It stays at the start, where it is found before any result.
+    """
     return Published(store, topic, lambda key: not key.startswith(RESULT_PREFIX))
 
 

@@ -28,6 +28,7 @@ _LEAST_WORK_FOR_EXPERIMENT_S, _MOST_EXPERIMENTS_AT_ONCE = 0.001, 1000
 _QUIET_S = 5
 SECTION_BYTES = 8 << 20
 _REST_OVER_SAVING, _MOST_REST_S = 19, 30  # a restart must learn again all that came since
+_MOST_RESULTS_AT_ONCE = 200
 _CATCHING_UP_S = 60  # by then a backlog has shown itself
 TROUBLE_REPORT_INTERVAL_S = 30
 
@@ -138,6 +139,8 @@ class LearnTask:
 
     def save(self) -> None:
         """Begins a snapshot. A large one is finished by `save_more`."""
+        if len(self.learner.endings) > _MOST_RESULTS_AT_ONCE and self._may_go_on:
+            return  # the slices are storing them, which does not stall the loop
         if not self._publisher.store_results(to_datetime(self._clock.wall())):
             return  # the evidence stays, so that a restart would find them again
         self._saving, self._saving_s = (self.learner.gradual_snapshot(), self.snapshots.draft()), 0.0

@@ -41,6 +41,9 @@ class Endings:
     def __init__(self, fit: Callable[[Experiment, str, datetime], Policy | None]) -> None:
         self._fit, self._waiting = fit, dict[str, list[Experiment | Policy]]()
 
+    def __len__(self) -> int:
+        return len(self._waiting)
+
     def add(self, name: str, ended: Experiment | Policy) -> None:
         self._waiting.setdefault(name, []).append(ended)
 

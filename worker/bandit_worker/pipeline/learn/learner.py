@@ -94,7 +94,7 @@ class Learner:
         self._clocks = EventClocks(self._state)
         self.experiments = LiveExperiments(self._state.experiments, self._clocks)
         self._siblings = Siblings(self._state.templates, self.experiments, self._clocks)
-        self._endings = Endings(self._last_policy)
+        self.endings = Endings(self._last_policy)
         self._discounter = Discounter(self._state.discounts, self.experiments.is_uncapped)
         self._state.experiments, self._state.discounts = {}, None
         self.published: Callable[[str], Policy | None] = lambda _: None
@@ -228,11 +228,11 @@ class Learner:
 
     def take_archived(self, published_at: datetime, only: str | None = None) -> list[Policy]:
         """The last policies of those that have ended since the last call. Store them before a snapshot."""
-        return list(self._endings.take(only, published_at, self._clocks.now))
+        return list(self.endings.take(only, published_at, self._clocks.now))
 
     def _end(self, name: str, ended: Experiment | Policy) -> None:
         self._state.archived_experiments += 1
-        self._endings.add(name, ended)
+        self.endings.add(name, ended)
 
     def _last_policy(self, experiment: Experiment, name: str, published_at: datetime) -> Policy | None:
         found = self._steered(experiment, name, self.version, published_at)
@@ -391,7 +391,7 @@ class Learner:
             self.has_news = True
         for name in changed:
             if self.experiments[name].settings:
-                self._endings.withdraw(name, self.experiments[name])
+                self.endings.withdraw(name, self.experiments[name])
         for name in self.experiments.unlisted:
             if not self.experiments[name].is_archived:
                 self._end(name, self.experiments[name])
