@@ -58,5 +58,5 @@ def _snapshot_bytes(rig: Rig, group: Group) -> int:
 
 
 def _series(group: Group) -> int:
-    with urlopen(re.search(r"metrics are at (\S+)", group.log.read_text())[1]) as page:
+    with urlopen(re.search(r"metrics are at (\S+/metrics)", group.log.read_text())[1]) as page:
         return sum(not line.startswith(b"#") for line in page)

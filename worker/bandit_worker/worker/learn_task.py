@@ -21,9 +21,9 @@ logger = logging.getLogger(__name__)
 
 # Policies are published in slices, so that the loop keeps turning however many experiments there are.
 _URGENT_SLICE_S, _OTHER_SLICE_S = 0.1, 0.04
-# Learning and the urgent policies may take half of the worker's time, and the others a fifth. In a backlog
-# all may take a twentieth, since reading on is the quickest way to a policy that is up to date.
-_REST_OVER_URGENT_WORK, _REST_OVER_OTHER_WORK, _REST_OVER_WORK_IN_BACKLOG = 1, 4, 19
+# Learning and the urgent policies may take four fifths of the worker's time, and the others a fifth. In a
+# backlog all may take a twentieth, since reading on is the quickest way to a policy that is up to date.
+_REST_OVER_URGENT_WORK, _REST_OVER_OTHER_WORK, _REST_OVER_WORK_IN_BACKLOG = 0.25, 4, 19
 _LEAST_WORK_FOR_EXPERIMENT_S, _MOST_EXPERIMENTS_AT_ONCE = 0.001, 1000
 _QUIET_S = 5
 SECTION_BYTES = 8 << 20
