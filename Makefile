@@ -37,8 +37,8 @@ schemas: .venv/installed
 deploy-files: .venv/installed-dev
 	$(BIN)/python -m deploy.generate
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip compile --quiet pyproject.toml --extra msk --python-version 3.11 --python-platform linux \
-		--generate-hashes --custom-compile-command 'make $@' --output-file deploy/image/requirements.txt
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra msk --extra redis --python-version 3.11 \
+		--python-platform linux --generate-hashes --custom-compile-command 'make $@' --output-file deploy/image/requirements.txt
 
 # With CI set, a missing program is a failure and not a skip.
 rehearse: .venv/installed-dev
