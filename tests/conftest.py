@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 from bandit_worker.log.kafka.local import LocalKafka, NoLocalKafkaError, kafka_jars
 from tests.support.deployment import Deployment
@@ -13,6 +14,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+threadpool_limits(1, "blas")  # as the commands have it; idle threads would spin on the other tests' core
 # A test's broker is gone before Java's optimising compiler has paid for itself.
 os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
 

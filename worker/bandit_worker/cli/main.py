@@ -16,6 +16,7 @@ from bandit_worker.core.installation import installation_remedy
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     arguments = vars(make_parser().parse_args(argv))
     function = arguments.pop("function")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the matrices are small, and idle threads spin
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may be in any script
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs

@@ -65,5 +65,5 @@ def _draw_levels(
     root, _ = lapack.dpotrf(precision + np.eye(len(moves)))
     step, _ = lapack.dpotrs(root, walk.T @ (by_period - expected) - scores)
     scores += step / max(np.abs(walk @ step).max(), 1)
-    errors, _ = lapack.dtrtrs(root, normals)
+    errors = lapack.dtrtri(root)[0] @ normals  # OpenBLAS shares a solve among threads, however small
     return np.asarray(np.exp((walk @ (scores[:, None] + errors)).clip(-100, 100)))
