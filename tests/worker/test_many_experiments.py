@@ -10,7 +10,8 @@ from bandit_worker import Config
 from bandit_worker.log.ports import Partition
 from bandit_worker.messages.status import Tally
 from bandit_worker.pipeline.learn import learner, siblings
-from bandit_worker.pipeline.learn.learner import Learner, Outdated
+from bandit_worker.pipeline.learn.fitting import Fitter
+from bandit_worker.pipeline.learn.learner import Outdated
 from bandit_worker.worker.monitoring.metrics import WorkerCollector
 from bandit_worker.worker.publication_queue import PublicationQueue
 from benchmarks.churn import TEMPLATE, wave
@@ -28,13 +29,13 @@ class Site:
         self.world = world = World(0, Config.from_table(self.table), shards=1)
         world.cluster.sizes |= {"impressions": 1, "clicks": 1}
         self.process, self.rounds = world.start(), 0
-        publish = Learner.publication
+        publish = Fitter.publication
 
         def slowly(*arguments):
             world.seconds += 0.01
             return publish(*arguments)
 
-        monkeypatch.setattr(Learner, "publication", slowly)
+        monkeypatch.setattr(Fitter, "publication", slowly)
         self.run_until(lambda: self.process.health.last_published)
 
     def send(self, shown, clicked=()):

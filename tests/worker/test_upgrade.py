@@ -66,7 +66,7 @@ def test_a_released_group_its_recording_and_its_selectors_go_on(deploy, released
     site.start()
     send(slices[10:])
     site.await_counts(traffic.expected())
-    assert site.read(site.kafka.shuffle_topic)[-1].value[0] > 1
+    eventually(lambda: any(record.value[0] > 1 for record in site.read(site.kafka.snapshots_topic)))
     after = site.status()["policies"][0]
     assert after["discarded_events"] == 0
     # What was learned before the upgrade still narrows the model.

@@ -204,6 +204,7 @@ def stopped_engine(control_refunds=100, **settings):
     [{}, {"pinned": {"b": 0.5}}, {"holdout": 0.2}, {"arms": None, "control": "a"}, {"control_refunds": 0}],
 )
 def test_an_arm_that_breaks_a_guardrail_gets_nothing(settings, caplog):
+    caplog.set_level("WARNING", "bandit_worker.pipeline.driver")  # `simulate` silences it for its process
     engine = stopped_engine(**settings)
     assert (by_arm(engine), by_arm(engine, "status")) == ({"a": 1, "b": 0}, {"a": "serving", "b": "stopped"})
     reason = by_arm(engine, "reason")["b"]

@@ -49,11 +49,11 @@ class Publisher:
         for name in names:
             key = name.encode()
             ended += learner.take_archived(now, only=name)
-            policy, report = learner.in_isolation(name, partial(self._assess, name, version, now)) or (
+            policy, report = learner.fitter.in_isolation(name, partial(self._assess, name, version, now)) or (
                 None,
                 None,
             )
-            if policy is None and learner.has_failed(name):
+            if policy is None and learner.fitter.has_failed(name):
                 continue
             if policy := policy or self._farewell(name, version, now):
                 fresh[key], self._versions[name] = policy, policy.version
@@ -110,10 +110,12 @@ class Publisher:
         return self._unverified | {name for name in ended if report_key(name) in self.status.highest}
 
     def _assess(self, name: str, version: int, now: datetime) -> tuple[Policy, Report | None] | None:
-        if found := self._learner.publication(name, version, now):
+        if found := self._learner.fitter.publication(name, version, now):
             policy, assessment = found
             return policy, self.reporter.complete(policy, assessment.report(version)) if assessment else None
-        if self._wants_starting_policy(name) and (start := self._learner.starting_policy(name, version, now)):
+        if self._wants_starting_policy(name) and (
+            start := self._learner.fitter.starting_policy(name, version, now)
+        ):
             return start, None
         return None
 

@@ -1,21 +1,17 @@
 """The learner: a pure function of the evidence log."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 from pydantic import ValidationError
 
-from bandit_worker.bandits.models.observations import Observations
-from bandit_worker.bandits.policies.loading import BUILT_IN_CLASSES, load_policies
 from bandit_worker.columns.kernel import concatenate
 from bandit_worker.config import Config
 from bandit_worker.config.templates import is_template
-from bandit_worker.core.errors import PolicyError
 from bandit_worker.core.limits import MAX_ARMS_IN_ALL
 from bandit_worker.core.outcomes import CLICKS, IMPRESSIONS, OUTCOMES
 from bandit_worker.core.units import NEVER
@@ -41,25 +37,20 @@ from bandit_worker.pipeline.formats.evidence import (
 )
 from bandit_worker.pipeline.formats.gradual import GradualSnapshot
 from bandit_worker.pipeline.formats.snapshot import SHARD, Snapshot
-from bandit_worker.pipeline.learn import past_weights
-from bandit_worker.pipeline.learn.assessment import Assessment
 from bandit_worker.pipeline.learn.cells import Cells, cells_by_experiment
 from bandit_worker.pipeline.learn.clocks import EventClocks
 from bandit_worker.pipeline.learn.control import Controller
 from bandit_worker.pipeline.learn.discounting import Discounter
-from bandit_worker.pipeline.learn.endings import Endings, policy_without_arms
+from bandit_worker.pipeline.learn.endings import Endings
 from bandit_worker.pipeline.learn.experiment import Experiment, counted_events
 from bandit_worker.pipeline.learn.experiments import LiveExperiments
-from bandit_worker.pipeline.learn.holding import steered
+from bandit_worker.pipeline.learn.fitting import Fitter
 from bandit_worker.pipeline.learn.pairs import count_pairs
 from bandit_worker.pipeline.learn.siblings import Siblings
 
 _INBOX_BYTES, _MESSAGE_BYTES = 32 << 20, 2048
 _SPARE_ARM_NAMES = 10_000
 _COPIES_OF_SAMPLES = 4  # that learning makes
-_Result = TypeVar("_Result")
-Publishable = tuple[Policy, Assessment | None]
-"""A policy that is only held has no assessment."""
 
 
 def configure_record(config: Config, revision: int) -> Configure:
@@ -94,6 +85,7 @@ class Learner:
         self._clocks = EventClocks(self._state)
         self.experiments = LiveExperiments(self._state.experiments, self._clocks)
         self._siblings = Siblings(self._state.templates, self.experiments, self._clocks)
+        self.fitter = Fitter(self.experiments, self._clocks, self._siblings)
         self.endings = Endings(self._last_policy)
         self._discounter = Discounter(self._state.discounts, self.experiments.is_uncapped)
         self._state.experiments, self._state.discounts = {}, None
@@ -113,7 +105,6 @@ class Learner:
         self.stops: list[str] = []
         """A sentence for each arm that a guardrail stopped, since the caller last emptied this."""
         self._failures = self.experiments.failures
-        self._policies = BUILT_IN_CLASSES
         self.observer: Callable[[str, Cells], None] | None = None
         """Is shown each experiment's evidence as it is learned."""
         self._index_arms()
@@ -136,9 +127,7 @@ class Learner:
         return self._state.configured
 
     def allow_policies_of(self, config: Config) -> None:
-        """Import those of the process's own config. Settings in the log can only choose among them."""
-        before, self._policies = self._policies, load_policies(config)
-        if self._policies != before and self._failures:
+        if self.fitter.allow_policies_of(config) and self._failures:
             self.changed.update(self._failures)
             self.has_news = True
 
@@ -152,7 +141,7 @@ class Learner:
                 self.changed.add(name)
                 if experiment.settings and not experiment.is_archived:  # else it had ended already
                     self._end(name, experiment)
-            self._siblings.update(self._observe)
+            self._siblings.update(self.fitter.observations)
             state.version_base = max(state.version_base, record.least_version - state.offset)
             self.has_news = False
         elif isinstance(record, Configure):
@@ -181,50 +170,9 @@ class Learner:
 
     def policy(self, name: str, published_at: datetime) -> Policy | None:
         if is_template(name):
-            return self.starting_policy(name, self.version, published_at)
-        found = self.publication(name, self.version, published_at)
+            return self.fitter.starting_policy(name, self.version, published_at)
+        found = self.fitter.publication(name, self.version, published_at)
         return found[0] if found else None
-
-    def publication(self, name: str, version: int, published_at: datetime) -> Publishable | None:
-        """With what operators have done. Its weights are remembered, for a rollback."""
-        if (experiment := self.experiments.get(name)) is None or experiment.settings is None:
-            return None
-        found = self._steered(experiment, name, version, published_at)
-        if found and not experiment.is_archived and self._clocks.now > NEVER:
-            past_weights.remember(experiment.state.past, found[0], self._clocks.now)
-        return found
-
-    def _steered(
-        self, experiment: Experiment, name: str, version: int, published_at: datetime
-    ) -> Publishable | None:
-        steering = experiment.state.steering
-        held = steering.held if steering else None
-        with suppress(Exception) if held else nullcontext():  # a hold needs no model
-            if assessment := self._assess(name, experiment):
-                return steered(assessment.policy(name, version, published_at), steering), assessment
-        if not (steering and held):
-            return None
-        policy = steered(Policy.model_validate_json(held), replace(steering, held=None))
-        return policy.model_copy(update={"version": version, "published_at": published_at}), None
-
-    def assessment(self, name: str) -> Assessment | None:
-        """As of the last tick. None if the experiment is not configured or has no arm to serve."""
-        return self._assess(name, self.experiments.get(name))
-
-    def starting_policy(self, name: str, version: int, published_at: datetime) -> Policy | None:
-        """What a template gives its new experiments, or what an experiment with no arm yet is served."""
-        if (settings := self.experiments.settings_of(name)) is None:
-            return None
-        if (experiment := self.experiments.get(name)) is None:
-            if not is_template(name):
-                return None
-            experiment = Experiment()
-            experiment.state.template = name
-            experiment.configure(settings, self._clocks.now)
-        if found := self._steered(experiment, name, version, published_at):
-            return found[0]
-        policy = policy_without_arms(name, experiment, version, published_at)
-        return steered(policy, experiment.state.steering)
 
     def take_archived(self, published_at: datetime, only: str | None = None) -> list[Policy]:
         """The last policies of those that have ended since the last call. Store them before a snapshot."""
@@ -235,29 +183,8 @@ class Learner:
         self.endings.add(name, ended)
 
     def _last_policy(self, experiment: Experiment, name: str, published_at: datetime) -> Policy | None:
-        found = self._steered(experiment, name, self.version, published_at)
+        found = self.fitter.with_actions(experiment, name, self.version, published_at)
         return found[0] if found else None
-
-    def _assess(self, name: str, experiment: Experiment | None, now: int | None = None) -> Assessment | None:
-        if (
-            experiment is None
-            or experiment.settings is None
-            or experiment.is_archived
-            or not experiment.served.any()
-        ):
-            return None
-        settings, state = experiment.settings, self._state
-        if not settings.is_contextual and settings.policy not in self._policies:
-            raise PolicyError(
-                f"This worker's config does not name the policy {settings.policy!r}, so it is not imported. "
-                "Give all workers the same file."
-            )
-        policy = None if settings.is_contextual else self._policies[settings.policy]()
-        lesson = self._siblings.lesson(name, experiment)
-        return Assessment(experiment, policy, now or state.max_event_time, self.click_clock, lesson)
-
-    def _observe(self, name: str) -> Observations | None:
-        return assessment.observations if (assessment := self.assessment(name)) else None
 
     def click_clock(self, metric: str) -> int:
         """The time up to which that metric's clicks have been read."""
@@ -281,28 +208,9 @@ class Learner:
         )
 
     def status(self, policy_of: Callable[[str], Policy | None], archived: Iterable[Policy] = ()) -> Status:
-        policies = [self.in_isolation(name, partial(policy_of, name)) for name in self.experiments]
+        policies = [self.fitter.in_isolation(name, partial(policy_of, name)) for name in self.experiments]
         live = [each for each in policies if each and each.state != "archived"]
         return Status.of(with_results(live, archived), self.tally())
-
-    def in_isolation(self, name: str, work: Callable[[], _Result]) -> _Result | None:
-        """An error in one experiment's model becomes a trouble, until it has a result again."""
-        try:
-            result = work()
-        except Exception as error:
-            cause = f"{' '.join(str(error).split()):.400}"
-            if not isinstance(error, PolicyError):
-                cause = f"Choose another policy for it, and report this: {type(error).__name__}: {cause}"
-            self._failures[name] = (
-                f"The model of {name!r} failed, so its last policy stays while its counts go on. {cause}"
-            )
-            return None
-        if result is not None:
-            self._failures.pop(name, None)
-        return result
-
-    def has_failed(self, name: str) -> bool:
-        return name in self._failures
 
     def snapshot(self) -> Snapshot:
         """Shares memory with the learner: encode it before applying more."""
@@ -342,7 +250,7 @@ class Learner:
 
     def _controller(self, name: str, time: datetime) -> Controller:
         def fit(experiment: Experiment, now: int) -> Policy | None:
-            assessment = self._assess(name, experiment, now)
+            assessment = self.fitter.assess(name, experiment, now)
             return assessment.policy(name, self.version, time) if assessment else None
 
         self.changed.add(name)
@@ -359,7 +267,9 @@ class Learner:
             return
         published = self.published(name)
         # A model that fails is when an operator most needs to act.
-        found = self.in_isolation(name, partial(self._steered, experiment, name, self.version, action.time))
+        found = self.fitter.in_isolation(
+            name, partial(self.fitter.with_actions, experiment, name, self.version, action.time)
+        )
         if own := found[0] if found else published:
             controller = self._controller(name, action.time)
             self.steered.append((name, controller.carry_out(action, own, published)))
@@ -444,7 +354,7 @@ class Learner:
         spare_arms, arms_before = max(MAX_ARMS_IN_ALL - experiments.arms, 0), len(experiment)
         untracked, samples = experiment.add(cells, self._clocks, spare_arms)
         if len(samples.rows):
-            self.in_isolation(
+            self.fitter.in_isolation(
                 name, partial(experiment.learn_contexts, samples, state.max_event_time, self.click_clock)
             )
         state.untracked_events += untracked
