@@ -14,6 +14,7 @@ from bandit_worker.core.errors import LogError
 from bandit_worker.log.ports import Clock, Partition
 from bandit_worker.messages.events import STREAMS
 from bandit_worker.pipeline.formats import fragments
+from bandit_worker.pipeline.join import shard
 from bandit_worker.worker import join_task, learn_task, snapshots
 from bandit_worker.worker.health import Health
 from bandit_worker.worker.loop import Worker
@@ -166,6 +167,7 @@ def in_small_pieces():
     with (
         patch.object(join_task, "CHECKPOINT_COST", 1),
         patch.object(learn_task, "SECTION_BYTES", 3000),
+        patch.object(shard, "ENTRIES_IN_SECTION", 40),
         patch.object(fragments, "MAX_KAFKA_VALUE_BYTES", 1300),
         patch.object(snapshots, "MAX_KAFKA_VALUE_BYTES", 1500),
     ):

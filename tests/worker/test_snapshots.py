@@ -22,7 +22,7 @@ def stores():
 
 def save(store, state, at, is_whole=True):
     store._place.offset = at
-    store.save(state, is_whole)
+    store.save_section(store.draft(is_whole), [state], is_last=True)
 
 
 def load(cluster):
@@ -74,7 +74,7 @@ def test_a_message_in_fragments_survives_other_writers_and_a_restart_in_its_midd
         return list(store.messages(Fetch(INPUT, iter([chunk]), 0, 0, False)))
 
     assert read(store, [first, as_records(lost)[0], b"\2small"]) == [b"\2small"]
-    store.save(b"state")
+    store.save_section(store.draft(), [b"state"], is_last=True)
     restarted = SnapshotStore(MemoryClient(cluster, "group").log, HOME, INPUT)
     restarted.load()
     assert read(restarted, rest) == [large]

@@ -3,7 +3,7 @@
 from bandit_worker.config import Config
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.log.ports import Fetch, Log, Partition
-from bandit_worker.pipeline.formats.checkpoint import CHECKPOINT
+from bandit_worker.pipeline.formats.checkpoint import CHECKPOINT, Checkpoint
 from bandit_worker.pipeline.formats.evidence import EVIDENCE
 from bandit_worker.pipeline.formats.fragments import as_records
 from bandit_worker.pipeline.formats.shuffle import SHUFFLE
@@ -52,5 +52,10 @@ class JoinTask:
         # Starting a new chain only when half of the old one is waste keeps the cost for each event constant.
         chain_cost = self.shard.stored_rows + CHECKPOINT_COST * self._checkpoints
         is_whole = not self._checkpoints or chain_cost >= 2 * self.shard.live_rows()
-        self.snapshots.save(CHECKPOINT.encode(self.shard.checkpoint(is_whole)), is_whole)
+        draft = self.snapshots.draft(is_whole)
+
+        def store(section: Checkpoint, is_last: bool = False) -> None:
+            self.snapshots.save_section(draft, [CHECKPOINT.encode(section)], is_last)
+
+        store(self.shard.checkpoint(is_whole, store), is_last=True)
         self._replay_cost, self._checkpoints = 0, 1 if is_whole else self._checkpoints + 1

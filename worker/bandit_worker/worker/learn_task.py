@@ -26,7 +26,8 @@ _URGENT_SLICE_S, _OTHER_SLICE_S = 0.1, 0.04
 _REST_OVER_URGENT_WORK, _REST_OVER_OTHER_WORK, _REST_OVER_WORK_IN_BACKLOG = 0.25, 4, 19
 _LEAST_WORK_FOR_EXPERIMENT_S, _MOST_EXPERIMENTS_AT_ONCE = 0.001, 1000
 _QUIET_S = 5
-SECTION_BYTES = 8 << 20
+SECTION_BYTES = 4 << 20
+_MOST_GIVEN_WAY_S = 1.0
 _REST_OVER_SAVING, _MOST_REST_S = 19, 30  # a restart must learn again all that came since
 _MOST_RESULTS_AT_ONCE = 200
 _CATCHING_UP_S = 60  # by then a backlog has shown itself
@@ -48,7 +49,7 @@ class LearnTask:
         """Of the last tick, if that was this worker's. Each experiment is published once under it."""
         self._published_offset = self._current_from = self._backlog_end = 0
         self._saving: tuple[GradualSnapshot, Draft] | None = None
-        self._saving_s = self._next_save_s = 0.0
+        self._saving_s = self._section_s = self._next_save_s = 0.0
         self._author = uuid4().hex
         self._is_tick_wanted, self._is_tick_pending = True, False
         self._next_tick_s = self._ticked_s = self._rested_s = self._news_s = clock.seconds()
@@ -146,6 +147,11 @@ class LearnTask:
         self._saving, self._saving_s = (self.learner.gradual_snapshot(), self.snapshots.draft()), 0.0
         self.save_more()
 
+    def save_if_idle(self) -> None:
+        """Go on with a snapshot, unless clicks are waiting."""
+        if self._saving and self._has_turn(self._section_s):
+            self.save_more()
+
     def save_more(self) -> bool:
         """Writes one section, and returns whether more are left."""
         if self._saving is None:
@@ -153,7 +159,8 @@ class LearnTask:
         (snapshot, draft), started_s = self._saving, self._clock.seconds()
         messages = snapshot.take(SECTION_BYTES)
         self.snapshots.save_section(draft, messages, is_last=snapshot.is_taken)
-        self._saving_s += self._clock.seconds() - started_s
+        self._section_s = self._clock.seconds()
+        self._saving_s += self._section_s - started_s
         if snapshot.is_taken:
             self._saving, self._next_save_s = (
                 None,
@@ -172,11 +179,20 @@ class LearnTask:
         """After a backlog, and once the traffic has stopped, what is left is published without rest."""
         return self._published_offset < self._backlog_end or self._clock.seconds() > self._news_s + _QUIET_S
 
+    def _has_turn(self, due_s: float) -> bool:
+        """Work that can wait gives way to a tick and to the urgent policies, though not for ever."""
+        is_in_the_way = self._queue.has_urgent or self._is_tick_pending
+        return self._clock.seconds() >= due_s + _MOST_GIVEN_WAY_S * is_in_the_way
+
     def _due_s(self) -> float:
         if self.learner.is_input_complete:
             # A policy from the middle of a backlog is out of date, so the one at its end does not wait.
             rested_s = self._ticked_s + (1 + _REST_OVER_URGENT_WORK) * self._work_s
-            return max(self._next_tick_s, rested_s) if self._was_complete else self._ticked_s
+            # A click waits for the next tick and then for its work, so many experiments bring that forward.
+            interval_s = self._config.publish_interval.total_seconds()
+            is_crowded = len(self.learner.experiments) > _MOST_EXPERIMENTS_AT_ONCE
+            next_s = self._next_tick_s - is_crowded * min(2 * self._work_s, interval_s / 2)
+            return max(next_s, rested_s) if self._was_complete else self._ticked_s
         # The last publication may have had no data to work on.
         experiments = min(len(self.learner.experiments), _MOST_EXPERIMENTS_AT_ONCE)
         work_s = max(self._work_s, _LEAST_WORK_FOR_EXPERIMENT_S * experiments)
@@ -217,7 +233,7 @@ class LearnTask:
         waiting = len(self._queue)
         if self._queue.has_urgent:
             self._work_s += self._publish_slice(_URGENT_SLICE_S, only_urgent=True)
-        if self._queue and (self._clock.seconds() >= self._rested_s or self._is_catching_up):
+        if self._queue and (self._has_turn(self._rested_s) or self._is_catching_up):
             work_s = self._publish_slice(_OTHER_SLICE_S, only_urgent=False)
             self._rested_s = self._clock.seconds() + _REST_OVER_OTHER_WORK * work_s
         return len(self._queue) < waiting

@@ -250,7 +250,7 @@ class Worker:
 
     def _save_one(self) -> None:
         if self._learn:
-            self._learn.save_more()
+            self._learn.save_if_idle()
         for partition, task in self._stateful().items():
             is_due = self._clock.seconds() >= self._saved_s[partition] + _SAVE_INTERVAL_S
             if is_due and task.snapshots.unsaved and task.is_worth_saving:

@@ -164,12 +164,8 @@ class SnapshotStore:
                 if (message := self._place.take(records.values[index])) is not None:
                     yield message
 
-    def save(self, state: bytes, is_whole: bool = True) -> None:
-        """Otherwise it holds the changes since the last one that was saved or loaded."""
-        self.save_section(self.draft(is_whole), [state], is_last=True)
-
     def draft(self, is_whole: bool = True) -> Draft:
-        """For the state as it is now."""
+        """For the state as it is now. Unless whole, for its changes since the last save or load."""
         return Draft(self._place, None if is_whole else self._saved_offset)
 
     def save_section(self, draft: Draft, messages: list[bytes], is_last: bool) -> None:

@@ -127,7 +127,9 @@ class Memory:
         )
         if len(self.units):
             self.units = _with_room(self.units, self.used, capacity, has_shrunk)
-        self.slots = np.zeros(capacity + capacity // 3 + 1, np.uint32)
+        # In place, since each index that was given up would leave a hole in the heap.
+        self.slots = _with_room(self.slots, 0, capacity + capacity // 3 + 1, has_shrunk)
+        self.slots[:] = 0
         build_index(self.entries, self.slots, self.used)
 
 

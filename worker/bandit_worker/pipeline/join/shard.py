@@ -1,6 +1,6 @@
 """One shard of the join: a pure function of its shuffle partition."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -41,6 +41,7 @@ from bandit_worker.pipeline.join.refusals import DueLetter, HeldLetters
 
 _Numbers = TypeVar("_Numbers", int, Ints)
 _BEGINNING = Checkpoint(ShardPosition(0, NEVER, np.empty(0, INPUT)))
+ENTRIES_IN_SECTION = 1 << 17
 _ENTRIES_IN_BLOCK = 1 << 14  # stay in the cache until they are packed
 
 
@@ -136,13 +137,25 @@ class Shard:
         )
         return Joined(evidence, changes.dead_letters)
 
-    def checkpoint(self, is_whole: bool) -> Checkpoint:
-        """Unless whole, it has only the entries that changed since the last one."""
+    def checkpoint(
+        self, is_whole: bool, store_early: Callable[[Checkpoint], None] | None = None
+    ) -> Checkpoint:
+        """Unless whole, it has only the entries that changed since the last one.
+
+        So that a large one is never held at once, `store_early` gets most of them, as ones to go before it.
+        """
         is_live, is_unsaved = self._memory.live(self._live_from), self._memory.take_unsaved()
         places = np.flatnonzero(is_live if is_whole else is_live & is_unsaved)
+        start, left = (
+            ShardPosition(self.offset, self._watermark, self._inputs.table, self._inputs.last_clicks),
+            places,
+        )
+        while store_early and len(left) > ENTRIES_IN_SECTION:
+            store_early(Checkpoint(start, self._export(left[:ENTRIES_IN_SECTION])))
+            left = left[ENTRIES_IN_SECTION:]
         checkpoint = Checkpoint(
-            start=ShardPosition(self.offset, self._watermark, self._inputs.table, self._inputs.last_clicks),
-            entries=self._export(places),
+            start=start,
+            entries=self._export(left),
             live_entries=int(is_live.sum()),
             waiting=self._impressions.waiting.rows(),
             letters=list(self._held.by_origin.values()),
