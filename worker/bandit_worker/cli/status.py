@@ -5,7 +5,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from bandit_worker.cli.summaries import print_archived, print_template
+from bandit_worker.cli.summaries import print_archived, print_template, what_is_usual
 from bandit_worker.cli.text import print_table, say
 from bandit_worker.config.section import suggestion
 from bandit_worker.config.templates import table_of
@@ -92,7 +92,7 @@ def _print_policy(policy: Policy) -> None:
     conclusions = ["No data yet: no reward has been learned from."]
     if policy.has_data:
         conclusions = [*_verdict(policy, read), *_earnings(policy)]
-    say(*_stops(policy), *conclusions, *_siblings(policy), *_omissions(policy), *_actions(policy), "")
+    say(*_stops(policy), *conclusions, *what_is_usual(policy), *_omissions(policy), *_actions(policy), "")
 
 
 def _heading(policy: Policy) -> str:
@@ -242,15 +242,6 @@ def _actions(policy: Policy) -> Iterator[str]:
     for each in policy.actions[-_MOST_ACTIONS:]:
         refusal = ", refused" if each.refused else ""
         yield f"{each.time:%Y-%m-%dT%H:%M:%SZ} {each.action} by {each.author}{refusal}. {each.outcome}"
-
-
-def _siblings(policy: Policy) -> Iterator[str]:
-    if usual := policy.template:
-        life = usual.lifetime_impressions
-        yield (
-            f"Usual in {usual.experiments} experiments of {usual.name}: a mean of {usual.mean:.3g}, and arms "
-            f"{usual.arm_deviation:.2g} from it{f', over {life:,} {policy.attribution}s' if life else ''}."
-        )
 
 
 def _omissions(policy: Policy) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Many experiments, with a line for each."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from bandit_worker.cli.text import print_table, say
 from bandit_worker.messages.policy import Policy
@@ -14,8 +15,19 @@ def print_template(template: str, policies: list[Policy], most: int) -> None:
     held = "".join(f", {count:,} {state}" for state, count in sorted(states.items()))
     total = sum(each.impressions for each in policies)
     say(f"{template}: {_counted(policies, 'live ')}{held}, {total:,} impressions", style="bold")
+    if taught := [each for each in policies if each.template]:
+        say(*what_is_usual(max(taught, key=lambda each: each.version)))
     _print_lines(sorted(policies, key=lambda each: (each.state == "learning", -each.impressions))[:most])
     say(*([f"and {len(policies) - most:,} more, which --json lists"] if len(policies) > most else []), "")
+
+
+def what_is_usual(policy: Policy) -> Iterator[str]:
+    if usual := policy.template:
+        life = usual.lifetime_impressions
+        yield (
+            f"Usual in {usual.experiments} experiments of {usual.name}: a mean of {usual.mean:.3g}, and arms "
+            f"{usual.arm_deviation:.2g} from it{f', over {life:,} {policy.attribution}s' if life else ''}."
+        )
 
 
 def print_archived(policies: list[Policy], most: int) -> None:
