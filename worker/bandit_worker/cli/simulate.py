@@ -9,9 +9,8 @@ import numpy as np
 
 from bandit_worker.cli.outputs import check_plot
 from bandit_worker.cli.progress import ProgressDisplay
-from bandit_worker.cli.text import make_console, print_table, say
+from bandit_worker.cli.text import make_console, print_table, reward_words, say
 from bandit_worker.config import Config
-from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.offline.simulation.loop import run_closed_loop
 from bandit_worker.offline.simulation.plan import (
     SimulationPlan,
@@ -51,8 +50,7 @@ def run_simulation(
         print(report.model_dump_json())
     else:
         is_clicks = scenario is not None or plan.settings.reward == "bernoulli"
-        goal = plan.settings.goal
-        unit = f"in {goal}" if goal != CLICK_METRIC else "clicks" if is_clicks else "in reward"
+        unit = reward_words(plan.settings.goal, is_clicks)
         _print_report(report, unit, "units' windows" if plan.settings.is_by_unit else "visitors")
         _print_comparisons(report, plan.settings.control_arm)
     if plot:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from bandit_worker.cli.summaries import print_archived, print_template, what_is_usual
-from bandit_worker.cli.text import print_table, say
+from bandit_worker.cli.text import print_table, reward_words, say
 from bandit_worker.config.section import suggestion
 from bandit_worker.config.templates import table_of
 from bandit_worker.core.errors import NoPolicyError
@@ -221,7 +221,7 @@ def _earnings(policy: Policy) -> Iterator[str]:
         amount = "{:+,.0f}".format if size >= 20 else "{:+.2g}".format
         share = "" if gain.relative is None else f" ({gain.relative:+.1%})"
         is_counted = all(arm.posterior.family != "student-t" for arm in policy.arms)
-        what = f"in {policy.goal}" if policy.goal != CLICK_METRIC else "clicks" if is_counted else "in reward"
+        what = reward_words(policy.goal, is_counted)
         how = "earned more" if low > 0 else "earned less" if high < 0 else "not clearly earned more or less"
         yield (
             f"The bandit has {how} than an even split: about {amount(gain.reward)} {what}{share}, "

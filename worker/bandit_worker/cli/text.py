@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.table import Table
 
+from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.worker.checkup.finding import Finding
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red", "": ""}
@@ -46,3 +47,10 @@ def print_findings(findings: Iterable[Finding]) -> int:
         f"\nFix {problems} problem{'s' * (problems > 1)} before running." if problems else "\nReady to run."
     )
     return min(problems, 1)
+
+
+def reward_words(goal: str, is_counted: bool) -> str:
+    """To follow an amount: "12 clicks", or "12 in purchase"."""
+    if goal != CLICK_METRIC:
+        return f"in {goal}"
+    return "clicks" if is_counted else "in reward"

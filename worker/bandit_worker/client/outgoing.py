@@ -14,6 +14,7 @@ from bandit_worker.client.shapes import Fields, Shape, as_header
 from bandit_worker.client.topic import LabelledValue
 from bandit_worker.config import Config
 from bandit_worker.config.fields import FieldsConfig
+from bandit_worker.config.mapping import fields_table
 from bandit_worker.config.paths import HEADERS, ITEM, KEY
 from bandit_worker.config.templates import table_of
 from bandit_worker.core.errors import SelectionError
@@ -131,7 +132,7 @@ class EventWriter:
 
     def _find_refusals(self, form: _Form) -> Iterator[tuple[str, str]]:
         stream = form.stream
-        config, shape, table = self._config, self._shapes[stream], f"[fields.{stream.removesuffix('s')}]"
+        config, shape, table = self._config, self._shapes[stream], fields_table(stream)
         if obstacle := self._obstacle(shape, form):
             yield _ALL, f"This selector cannot send {stream}: {obstacle}, or {_OWN_PRODUCER}."
             return

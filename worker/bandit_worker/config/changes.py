@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.config.experiment import SUBJECT_KEYS, ExperimentConfig
 from bandit_worker.config.root import Config
 from bandit_worker.core.errors import ConfigError
 
@@ -68,7 +68,7 @@ def classify_settings(old: ExperimentConfig, new: ExperimentConfig) -> Iterator[
         "raw_features": stays_contextual,
     }
     for key in _differing(old, new):
-        if key in ("reward", "goal", "attribution"):
+        if key in SUBJECT_KEYS:
             yield Change(
                 key, "afresh", f"what was learned of {getattr(old, key)} rewards is dropped; the totals stay"
             )

@@ -5,6 +5,7 @@ import zlib
 from datetime import timedelta
 from functools import cached_property
 from math import inf
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, StringConstraints, model_validator
@@ -26,6 +27,9 @@ from bandit_worker.messages.events import CLICK_METRIC, Name, as_name
 Reward = Literal["bernoulli", "poisson", "gaussian"]
 REWARD_RANGES = {"bernoulli": (0, 1), "poisson": (0, inf), "gaussian": (-inf, inf)}
 """Of an arm's mean."""
+SUBJECT_KEYS = ("reward", "goal", "attribution")
+"""They say what is learned, so nothing carries over a change to one. Snapshots hold them in this order."""
+_subject_of = attrgetter(*SUBJECT_KEYS)
 Share = Annotated[float, Field(ge=0, le=1)]
 FeatureName = Annotated[str, StringConstraints(pattern=r'^[^"\\\x00-\x1f]{1,256}$')]
 
@@ -141,6 +145,15 @@ class ExperimentConfig(Section):
     @property
     def is_by_unit(self) -> bool:
         return self.attribution == "unit"
+
+    @property
+    def id_field(self) -> str:
+        """What joins a reward to its impression."""
+        return "unit_id" if self.is_by_unit else "impression_id"
+
+    @property
+    def subject(self) -> tuple[str, str, str]:
+        return _subject_of(self)
 
     @property
     def rewards(self) -> dict[str, Reward]:

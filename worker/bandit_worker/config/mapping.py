@@ -10,7 +10,11 @@ from typing import Self
 from bandit_worker.config.fields import ClickFields, ImpressionFields, KindConfig
 from bandit_worker.config.paths import HEADERS, KEY, Keys, Path, literal, parse_path, quoted
 from bandit_worker.config.schema_file import SchemaFile
-from bandit_worker.messages.events import CLICK_METRIC, EVENT_MODELS, Stream
+from bandit_worker.messages.events import CLICK_METRIC, EVENT_MODELS, STREAMS, Stream
+
+
+def fields_table(mapping: str) -> str:
+    return f"[fields.{mapping.removesuffix('s')}]" if mapping in STREAMS else f"[sources.{mapping}.fields]"
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pydantic import ByteSize, Field, SecretStr, StringConstraints, ValidationEr
 from bandit_worker.config.assignments import AssignmentsConfig
 from bandit_worker.config.durations import Duration
 from bandit_worker.config.environment import with_environment
-from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.config.experiment import SUBJECT_KEYS, ExperimentConfig
 from bandit_worker.config.fields import FieldsConfig, SourceConfig
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.config.mapping import EventMapping, is_one_of
@@ -30,7 +30,7 @@ from bandit_worker.messages.problems import describe_problems
 ExperimentName = Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME_LENGTH)]
 SourceName = Annotated[str, StringConstraints(pattern=r"^[a-zA-Z0-9_-]{1,100}$")]  # it names a file
 _RECORDING_NAMES = (*STREAMS, "events", "policies", "recording", "schemas")
-_SHARED_BY_VARIANTS = {"reward", "goal", "attribution", "attribution_window", "watch"}
+_SHARED_BY_VARIANTS = {*SUBJECT_KEYS, "attribution_window", "watch"}
 _CATCHING_UP = timedelta(minutes=5)
 
 

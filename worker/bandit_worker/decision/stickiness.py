@@ -5,11 +5,10 @@ from typing import Literal, NamedTuple
 
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.decision.chooser import Chooser
+from bandit_worker.messages.policy import WITHDRAWN
 
 Standing = Literal["kept", "diverted", "moved"]
 """It gets its arm, another for this request alone, or another from now on."""
-
-_WITHDRAWN = ("disabled", "stopped", "unlisted")
 
 
 class Assignment(NamedTuple):
@@ -29,7 +28,7 @@ def standing_under(chooser: Chooser, eligible: Collection[str] | None, assigned:
             return "kept" if assigned.arm in chooser.new_arms(eligible) else "diverted"
         if not is_from_newer:
             return "moved"
-    elif chooser.statuses[assigned.arm] in _WITHDRAWN:
+    elif chooser.statuses[assigned.arm] in WITHDRAWN:
         return "diverted" if is_from_newer else "moved"
     return "kept" if eligible is None or assigned.arm in eligible else "diverted"
 

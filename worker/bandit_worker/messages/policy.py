@@ -40,6 +40,8 @@ class StudentPosterior(Model):
 
 
 ArmStatus = Literal["serving", "new", "disabled", "unlisted", "retired", "stopped"]
+WITHDRAWN: tuple[ArmStatus, ...] = ("disabled", "stopped", "unlisted")
+"""By the config or a guardrail, which outranks an operator's hold and a unit's assignment."""
 
 
 class MetricTotals(Model):

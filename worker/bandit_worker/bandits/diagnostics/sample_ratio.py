@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bandit_worker.columns.kernel import Floats, Ints, Table, kernel
-from bandit_worker.core.units import EPOCH, FOREVER, MINUTE, NEVER, micros
+from bandit_worker.core.units import FOREVER, MINUTE, NEVER, from_datetime
 from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.report import Mismatch
 
@@ -39,7 +39,7 @@ class SampleRatioTest:
             self._weights = np.pad(self._weights, ((0, 0), (0, 1))).take(old, axis=1)
             self._counts = np.pad(self._counts, ((0, 0), (0, 1))).take(old, axis=1)
             self._columns = {name: column for column, name in enumerate(names)}
-        published = micros(policy.published_at - EPOCH)
+        published = from_datetime(policy.published_at)
         most = min(_MOST_VERSIONS, _MOST_WEIGHTS // len(names))
         recent = len(self._published) - int(self._published.searchsorted(published - _KEPT_FOR))
         kept = slice(-min(most, recent + _OLDER_VERSIONS), None)

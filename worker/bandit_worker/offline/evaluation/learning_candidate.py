@@ -22,7 +22,7 @@ class LearningCandidate:
         self._log, self._features = log, list(settings.used_features)
         logged = (log.arms[arm] for arm in np.flatnonzero(np.bincount(log.arm)))
         arms = settings.arms or sorted({*logged, *settings.pinned})
-        self._id = "unit_id" if settings.is_by_unit else "impression_id"
+        self._id = settings.id_field
         self._metric = {} if settings.goal == CLICK_METRIC else {"metric": settings.goal}
         table = settings.model_dump(exclude={"archive_after"})
         table |= {

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 
 import polars as pl
@@ -11,7 +10,7 @@ import polars as pl
 from bandit_worker.config import Config
 from bandit_worker.config.durations import parse_time_or_age
 from bandit_worker.core.errors import BanditError
-from bandit_worker.core.units import EPOCH
+from bandit_worker.core.units import MILLISECOND, from_datetime
 from bandit_worker.log.kafka.reader import BatchReader
 from bandit_worker.log.kafka.store import KafkaStore
 from bandit_worker.log.ports import Partition
@@ -85,7 +84,7 @@ def _copy(chunks: Iterator[Records], folder: Path, partition: int, start: int, e
 
 
 def _time_ms(flag: str, text: str) -> int:
-    return (parse_time_or_age(flag, text) - EPOCH) // timedelta(milliseconds=1)
+    return from_datetime(parse_time_or_age(flag, text)) // MILLISECOND
 
 
 def _plan(store: KafkaStore, held: dict[str, TopicSpan], bounds: Bounds) -> Metadata:

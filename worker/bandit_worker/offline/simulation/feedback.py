@@ -35,10 +35,7 @@ class EventFeedback:
     def __init__(self, world: World, config: Config) -> None:
         self.pipeline, self._arms = Engine(config), pl.Series(world.arms)
         settings = config.experiments[EXPERIMENT]
-        self._id_field, metrics = (
-            "unit_id" if settings.is_by_unit else "impression_id",
-            [settings.goal, *world.watched],
-        )
+        self._id_field, metrics = settings.id_field, [settings.goal, *world.watched]
         self._metrics = None if metrics == [CLICK_METRIC] else pl.Series(metrics)
 
     def learn(self, batch: StepEvents) -> None:

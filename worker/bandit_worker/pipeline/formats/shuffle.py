@@ -177,6 +177,11 @@ class EarlyImpression(msgspec.Struct, array_like=True):
         unit = self.get("unit")
         return unit != 0 and (self.get("id_low"), self.get("id_high")) == id_of_unit(unit)
 
+    @property
+    def has_copy(self) -> bool:
+        """Whether it has both ids, and so waits in its unit's shard too."""
+        return self.get("unit") != 0 and not self.has_id_of_unit
+
 
 Rules = dict[str, Rule]
 

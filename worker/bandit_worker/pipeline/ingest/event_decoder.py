@@ -17,7 +17,7 @@ from bandit_worker.config.fields import ClickFields, ImpressionFields
 from bandit_worker.config.mapping import EventMapping
 from bandit_worker.core.errors import InvalidRecordError
 from bandit_worker.core.limits import CONFIG_WAIT, MAX_ARMS_IN_ALL
-from bandit_worker.core.units import EPOCH, micros, to_datetime
+from bandit_worker.core.units import from_datetime, to_datetime
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.events import STREAMS, Click, Impression, Stream
 from bandit_worker.pipeline.formats.shuffle import INVALID_ROW, EarlyImpression, HeldLetter
@@ -101,7 +101,7 @@ def _plain_json(event: Impression | Click, config: Config) -> bytes:
     """A valid event, spelled so that the fast path takes it."""
     fields = event.model_dump(exclude={"timestamp", "context"})
     if event.timestamp is not None:
-        fields["timestamp"] = to_datetime(min(micros(event.timestamp - EPOCH), 10**17))
+        fields["timestamp"] = to_datetime(min(from_datetime(event.timestamp), 10**17))
     if isinstance(event, Impression) and event.context:
         settings = config.settings_of(event.experiment or config.untagged_experiment or "")
         fields["context"] = plain_context(dict(event.context), settings) if settings else {}

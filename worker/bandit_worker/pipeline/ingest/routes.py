@@ -28,7 +28,7 @@ def one_row_for_each_route(clicks: Table) -> Table:
 def with_copies_for_units(early: list[EarlyImpression]) -> Iterator[EarlyImpression]:
     for each in early:
         yield each
-        if each.get("unit") and not each.has_id_of_unit:
+        if each.has_copy:
             yield replace(each, row=[*id_of_unit(each.get("unit")), *each.row[2:]], is_copy=True)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from bandit_worker.columns.kernel import Bytes, Ints, Table, as_bytes, inlined, kernel
 from bandit_worker.columns.tokens import FLOAT, INTEGER, LIST, TEXT, UNKNOWN, as_float, texts_of
 from bandit_worker.core.limits import MAX_TIME_LENGTH
-from bandit_worker.core.units import EPOCH, MINUTE, SECOND, micros
+from bandit_worker.core.units import MINUTE, SECOND, from_datetime
 from bandit_worker.messages.timestamps import (
     DIRECTIVE_DIGITS,
     digits_in,
@@ -32,7 +32,7 @@ _NUMERIC_FORMAT = re.compile(rf"(%[{''.join(DIRECTIVE_DIGITS)}]|(?<=\.)%f$|[-/.:
 def time_of(value: object, time_format: str | None = None) -> int:
     """Microseconds since 1970, or DECLINED."""
     try:
-        return micros(parse_timestamp(value, time_format) - EPOCH)
+        return from_datetime(parse_timestamp(value, time_format))
     except ValueError:
         return DECLINED
 

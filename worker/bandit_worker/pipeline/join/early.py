@@ -58,7 +58,7 @@ class EarlyImpressions:
             if rule := self._rule(each.experiment):
                 if _is_by_unit(rule) == each.has_id_of_unit:
                     known.append((each, rule))
-                elif not (each.is_copy or _has_copy(each)):
+                elif not (each.is_copy or each.has_copy):
                     _refuse(each, NO_UNIT if _is_by_unit(rule) else NO_ID, changes)
             elif (is_old := time + CONFIG_WAIT < now) or self._bytes + _size(each) > MAX_EARLY_BYTES:
                 self._give_up(each)
@@ -75,7 +75,7 @@ class EarlyImpressions:
         return None if is_template(experiment) else self.rules.get(table_of(experiment, self.rules) or "")
 
     def _give_up(self, early: EarlyImpression) -> None:
-        if change := early.is_copy - _has_copy(early):
+        if change := early.is_copy - early.has_copy:
             self.given_up[early.experiment] = self.given_up.pop(early.experiment, 0) + change
             if len(self.given_up) > _MOST_NAMES_GIVEN_UP:
                 del self.given_up[next(iter(self.given_up))]
@@ -83,10 +83,6 @@ class EarlyImpressions:
 
 def _is_by_unit(rule: Rule) -> bool:
     return bool(rule.reward_code & PER_UNIT)
-
-
-def _has_copy(early: EarlyImpression) -> bool:
-    return bool(early.get("unit")) and not early.has_id_of_unit
 
 
 def _size(early: EarlyImpression) -> int:

@@ -27,10 +27,7 @@ _FINEST_LEVEL, _FINEST_LEVEL_UNASKED = 23, 26
 def configure(state: ExperimentState, before: ExperimentConfig, settings: ExperimentConfig, now: int) -> None:
     """Call once the config's arms have been added. A metric that starts counts impressions from now on."""
     names, control = state.names, settings.control_arm
-    is_restart = any(
-        getattr(before, key) != getattr(settings, key)
-        for key in ("reward", "goal", "attribution", "is_contextual")
-    )
+    is_restart = before.subject != settings.subject or before.is_contextual != settings.is_contextual
     is_compared = settings.is_compared and control in lifecycle.known_arms(settings)
     since = min(int(state.arms["last_seen"].max(initial=NEVER)), now) + 1
     old, state.metrics = state.metrics, {}

@@ -9,7 +9,7 @@ from bandit_worker.core.errors import ControlError
 from bandit_worker.core.limits import MAX_EXCLUDED_SPANS, MAX_LISTED_ACTIONS
 from bandit_worker.core.units import FOREVER, from_datetime, to_datetime
 from bandit_worker.messages.action import Action
-from bandit_worker.messages.policy import Policy
+from bandit_worker.messages.policy import WITHDRAWN, Policy
 from bandit_worker.pipeline.formats.snapshot import Steering
 from bandit_worker.pipeline.learn import holding, past_weights
 from bandit_worker.pipeline.learn.experiment import Experiment
@@ -36,7 +36,7 @@ def check(action: Action, policy: Policy) -> None:
         return
     if action.arm not in arms:
         raise ControlError(f"{name!r} has no arm {action.arm!r}; {suggestion(action.arm, list(arms))}")
-    if (status := arms[action.arm].status) in holding.WITHDRAWN:
+    if (status := arms[action.arm].status) in WITHDRAWN:
         raise ControlError(f"{action.arm!r} is {status}. Change the config so that it may be served, first.")
     if policy.visibility:
         raise ControlError(
@@ -142,9 +142,7 @@ class Controller:
 
     def _roll_back(self, time: int, own: Policy) -> datetime:
         found = past_weights.recall(self._experiment.state.past, time, own) or self._refit(time)
-        if found is None or not any(
-            arm.weight and arm.status not in holding.WITHDRAWN for arm in found[1].arms
-        ):
+        if found is None or not any(arm.weight and arm.status not in WITHDRAWN for arm in found[1].arms):
             raise ControlError(
                 f"No weights of {_spelled(to_datetime(time))} or before are known, for arms that may be "
                 "served. Give a later time, or use `reset`."

@@ -108,7 +108,7 @@ class Experiment:
             return []
         before = ExperimentConfig.model_validate_json(state.settings) if state.settings else settings
         afresh = [each for each in classify_settings(before, settings) if each.effect == "afresh"]
-        if any(each.key in ("reward", "goal", "attribution") for each in afresh):
+        if before.subject != settings.subject:
             state.history, state.started = history.empty_history(len(self)), NEVER
         if settings.is_contextual and not afresh:  # the model keeps the order that it began with
             self.settings = settings.model_copy(update={"features": before.features})
@@ -245,8 +245,7 @@ class Experiment:
             keep = lifecycle.retained_arms(
                 state.names + newcomers, counts, self.settings, max(room, len(self)), state.stops
             )
-            evicted = state.arms[~keep[: len(self)]]
-            untracked = int(evicted["impressions"].sum() + evicted["clicks"].sum())
+            untracked = total_events(state.arms[~keep[: len(self)]])
             newcomers = list(compress(newcomers, keep[len(self) :]))
             self._keep_arms(keep[: len(self)])
         self._add_arms(newcomers)
@@ -301,6 +300,10 @@ class Experiment:
         ):
             state.started = self._start()
         return is_listed
+
+
+def total_events(arms: Table) -> int:
+    return int(arms["impressions"].sum() + arms["clicks"].sum())
 
 
 def counted_events(impressions: Table, clicks: Table) -> int:

@@ -14,7 +14,7 @@ from bandit_worker.messages.problems import describe_problems
 from bandit_worker.pipeline.formats.gradual import GradualSnapshot
 from bandit_worker.pipeline.formats.snapshot import ExperimentState
 from bandit_worker.pipeline.learn.clocks import EventClocks
-from bandit_worker.pipeline.learn.experiment import Experiment
+from bandit_worker.pipeline.learn.experiment import Experiment, total_events
 
 MIN_IMPRESSIONS_TO_STAY = 20
 """A template's experiment that has had this many is never pushed out by others."""
@@ -173,8 +173,7 @@ class LiveExperiments(Mapping[str, Experiment]):
 
     def _evict(self, name: str) -> int:
         self.evicted.append(name)
-        arms = self.remove(name).state.arms
-        return int(arms["impressions"].sum() + arms["clicks"].sum())
+        return total_events(self.remove(name).state.arms)
 
     def _has_open_windows(self, experiment: Experiment) -> bool:
         if experiment.settings is None:

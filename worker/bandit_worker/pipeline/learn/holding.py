@@ -4,11 +4,8 @@ from math import fsum
 
 from bandit_worker.core.units import to_datetime
 from bandit_worker.messages.action import Action
-from bandit_worker.messages.policy import ArmPolicy, Policy
+from bandit_worker.messages.policy import WITHDRAWN, ArmPolicy, Policy
 from bandit_worker.pipeline.formats.snapshot import Steering
-
-WITHDRAWN = ("disabled", "stopped", "unlisted")
-"""The config and the guardrails outrank a hold."""
 
 
 def steered(live: Policy, steering: Steering | None) -> Policy:

@@ -186,10 +186,6 @@ class Learner:
         found = self.fitter.with_actions(experiment, name, self.version, published_at)
         return found[0] if found else None
 
-    def click_clock(self, metric: str) -> int:
-        """The time up to which that metric's clicks have been read."""
-        return self._clocks.of(metric)
-
     def tally(self) -> Tally:
         state = self._state
         impressions, clicks = (
@@ -288,7 +284,7 @@ class Learner:
         """Only at ticks, which are in the log, so that every worker stops the same arms."""
         guarded = self.experiments.guarded
         for name in sorted(guarded & self.changed | guarded & self.clicked.keys() | guarded & self.aged):
-            stops = self.experiments[name].enforce_guardrails(self.click_clock, self._state.max_event_time)
+            stops = self.experiments[name].enforce_guardrails(self._clocks.of, self._state.max_event_time)
             if stops:
                 self.changed.add(name)
             self.stops += (
@@ -355,7 +351,7 @@ class Learner:
         untracked, samples = experiment.add(cells, self._clocks, spare_arms)
         if len(samples.rows):
             self.fitter.in_isolation(
-                name, partial(experiment.learn_contexts, samples, state.max_event_time, self.click_clock)
+                name, partial(experiment.learn_contexts, samples, state.max_event_time, self._clocks.of)
             )
         state.untracked_events += untracked
         experiments.arms += len(experiment) - arms_before

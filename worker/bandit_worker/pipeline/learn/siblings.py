@@ -156,7 +156,7 @@ def _summarised(template: str, state: TemplateState, usual: Usual) -> _Learned:
 
 def _subject(experiment: Experiment) -> tuple[str, str, str]:
     assert experiment.settings
-    return experiment.settings.reward, experiment.settings.goal, experiment.settings.attribution
+    return experiment.settings.subject
 
 
 def _impressions(experiment: Experiment) -> float:

@@ -28,10 +28,6 @@ Root = dict[str, Any]
 """A record as paths see it."""
 
 
-def fields_table(mapping: str) -> str:
-    return f"[fields.{mapping.removesuffix('s')}]" if mapping in STREAMS else f"[sources.{mapping}.fields]"
-
-
 def events_of(mapping: str) -> str:
     return mapping if mapping in STREAMS else f"events of the source {mapping}"
 

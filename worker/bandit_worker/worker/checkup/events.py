@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from bandit_worker.config import Config
-from bandit_worker.config.mapping import EventMapping
+from bandit_worker.config.mapping import EventMapping, fields_table
 from bandit_worker.config.paths import parse_path
 from bandit_worker.core.outcomes import INVALID
 from bandit_worker.core.schemas import FindSchemas, no_registry
 from bandit_worker.core.units import micros
 from bandit_worker.messages.events import ID_PART_SEPARATOR, STREAMS, Click, Impression
 from bandit_worker.pipeline.ingest.records import Rows
-from bandit_worker.worker.checkup.decoded import DecodedSample, events_of, fields_table
+from bandit_worker.worker.checkup.decoded import DecodedSample, events_of
 from bandit_worker.worker.checkup.delays import coverage, join_findings
 from bandit_worker.worker.checkup.disorder import disorder_findings, leads
 from bandit_worker.worker.checkup.features import feature_findings

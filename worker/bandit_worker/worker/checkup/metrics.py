@@ -8,9 +8,10 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Bools, Table
 from bandit_worker.config import Config
+from bandit_worker.config.mapping import fields_table
 from bandit_worker.messages.events import CLICK_METRIC, Click
 from bandit_worker.pipeline.formats.shuffle import metric_key
-from bandit_worker.worker.checkup.decoded import DecodedSample, fields_table
+from bandit_worker.worker.checkup.decoded import DecodedSample
 from bandit_worker.worker.checkup.finding import Finding, format_names, keys_of
 from bandit_worker.worker.checkup.join import has_impression_id
 from bandit_worker.worker.checkup.units import ENOUGH_IDS, unit_remedy

@@ -5,7 +5,7 @@ from contextlib import suppress
 from statistics import median
 from typing import Any, NamedTuple
 
-from bandit_worker.core.units import DAY, EPOCH, SECOND, micros
+from bandit_worker.core.units import DAY, SECOND, from_datetime
 from bandit_worker.messages.timestamps import parse_timestamp
 from bandit_worker.worker.checkup.vocabulary import IMPRESSION_KIND, OTHER_TIME, TIME, fit, mention
 from bandit_worker.worker.drafting.fields import FieldTable
@@ -30,7 +30,7 @@ class TimeField(NamedTuple):
 
 def read_time(value: Any, time_format: str | None) -> int | None:
     with suppress(ValueError, OverflowError):
-        return micros(parse_timestamp(value, time_format) - EPOCH)
+        return from_datetime(parse_timestamp(value, time_format))
     return None
 
 

@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from bandit_worker.core.limits import MAX_EXPERIMENTS
-from bandit_worker.core.units import EPOCH, NEVER, SECOND, from_datetime, micros
+from bandit_worker.core.units import NEVER, SECOND, from_datetime
 from bandit_worker.messages.policy import ArmPolicy, Comparison, Policy
 from bandit_worker.messages.status import Tally
 from bandit_worker.worker.health import DURATION_EDGES_S, Health, LastPublished
@@ -235,7 +235,7 @@ def _experiment_series(last_published: LastPublished, now: int) -> Iterator[Metr
             name: policy.version for name, policy in policies
         },
         ("policy_age_seconds", "Time since the policy was published. It grows while nothing changes."): {
-            name: (now - micros(policy.published_at - EPOCH)) / SECOND for name, policy in policies
+            name: (now - from_datetime(policy.published_at)) / SECOND for name, policy in policies
         },
         ("pending_impressions", "Impressions whose attribution window is still open."): {
             name: report.pending_impressions for name, report in reports
