@@ -8,6 +8,7 @@ import polars as pl
 from scipy import special
 
 from bandit_worker import Config, Engine, Policy, Selector
+from bandit_worker.client.policies import KnownPolicies
 from tests.oracle.cases import DAY, Case
 from tests.support.events import T0
 
@@ -39,7 +40,7 @@ def run(case: Case, seed: int) -> Iterator[Step]:
     rng = np.random.default_rng(seed)
     engine, selector = Engine(config_of(case, 0)), Selector(seed=seed)
     # What a connected selector knows before its first policy.
-    selector._config = config_of(case, 0)
+    selector._policies = KnownPolicies(config_of(case, 0))
     # There the first arms' rates go one place round, which only a contextual policy is asked to learn.
     in_france = dict(
         zip(case.rates, np.roll(list(case.rates.values()), int(case.is_contextual)), strict=True)

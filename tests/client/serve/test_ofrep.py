@@ -78,7 +78,8 @@ def test_the_bulk_route_shows_each_arm_and_leaves_no_trace(served):
         return {each["key"]: each for each in answer["flags"]}
 
     before, flags = series(port), prefetch()
-    assert (list(flags), flags["dark"]["value"]) == (list(FLAGS), True)
+    named = [name for name in FLAGS if name != "article-*"]  # a template is no flag
+    assert (list(flags), flags["dark"]["value"]) == (named, True)
     assert "impression_id" not in flags["banner"]["metadata"]
     assert {key: value for key, value in series(port).items() if "decisions" in key} == {
         key: value for key, value in before.items() if "decisions" in key
