@@ -67,6 +67,21 @@ def test_drift_that_coincides_with_the_allocation_is_no_lift_however_old(days):
     assert bool(len(state_of(engine).metrics["click"].strata.folded)) == (days > 1)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_no_published_interval_ends_in_the_thousands(seed):
+    rng, engine, ends = np.random.default_rng(seed), engine_with(arms=["a", "b"]), []
+    for second in range(120):
+        ids, times = 20 * second + np.arange(20), np.full(20, T0 + second)
+        paid = ids[rng.random(20) < 0.8] - 20 * (second > 0)
+        engine.process(
+            {"impression_id": ids, "arm": rng.choice(["a", "b"], 20, p=[0.05, 0.95]), "timestamp": times},
+            {"impression_id": paid, "timestamp": times[: len(paid)]},
+        )
+        ends += [(each.lift, each.interval[1]) for each in lifts(engine).values()]
+    assert ends
+    assert all(high + 1 <= 10 * max(lift + 1, 1) for lift, high in ends)
+
+
 def test_a_better_position_is_no_lift():
     engine = engine_with(arms=["a", "b"])
     feed(engine, {"a": (100, 1000), "b": (900, 9000)}, position=9)

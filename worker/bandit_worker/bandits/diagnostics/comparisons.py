@@ -19,6 +19,7 @@ _MIXTURE_REWARDS = 50  # the boundary is tightest near ten times this many
 _PSEUDO_REWARDS = 3  # in each variance, which is then above 0 even if all rewards are equal
 _LEAST_OLD_SHARE = 0.1  # of an arm's impressions, to tell the rate of rewards at a delay
 _LEAST_ARRIVED = 1e-6
+_FURTHEST_END = 10  # times the ratio, or times 1. An end beyond it comes of dividing by almost 0.
 
 
 @kernel
@@ -142,6 +143,8 @@ def _lift(pair: Floats, size: float, z: float, arrived: float, is_signed: bool) 
     else:
         low = 0.0
     low, high = min(low * arrived, low / arrived), max(high * arrived, high / arrived)
+    furthest = _FURTHEST_END * (max(abs(arm / control), 1.0) if control else 1.0)
+    low, high = low if low >= -furthest else -math.inf, high if high <= furthest else math.inf
     if control < 0:  # more is still a lift above 0
         return 1 - arm / control, 1 - high, 1 - low
     return arm / control - 1 if control else math.nan, low - 1, high - 1
