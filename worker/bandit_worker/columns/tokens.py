@@ -63,6 +63,15 @@ def set_token(token: Row, kind: int, value: int, size: int) -> None:
 
 
 @inlined
+def kinds_in(tokens: Table) -> int:
+    """A bit for each kind. Most columns hold one, which spares the tests for the others."""
+    kinds = 0
+    for row in range(len(tokens)):
+        kinds |= 1 << tokens[row]["kind"]
+    return kinds
+
+
+@inlined
 def as_float(bits: int) -> float:
     return float(np.int64(bits).view(np.float64))
 

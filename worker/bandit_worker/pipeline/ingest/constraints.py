@@ -16,6 +16,7 @@ from bandit_worker.columns.tokens import (
     OBJECT,
     TEXT,
     UNSIGNED,
+    kinds_in,
     number_of,
 )
 from bandit_worker.messages.events import JsonSchema
@@ -62,28 +63,32 @@ def _constraint(schema: JsonSchema) -> tuple[float, ...]:
 
 
 @inlined
-def _is_met(token: Row, text: Bytes, constraint: Row) -> bool:
-    kind = token["kind"]
-    if not constraint["kinds"] >> kind & 1:
-        return False
-    if kind == TEXT:
-        length = token["size"]
-        if length > constraint["max_length"]:
-            for at in range(token["value"], token["value"] + token["size"]):
-                length -= text[at] & 0xC0 == 0x80  # a character's later bytes
-        return bool(constraint["min_length"] <= length <= constraint["max_length"])
-    if kind in (INTEGER, FLOAT):
-        return bool(constraint["least"] <= number_of(kind, token["value"]) <= constraint["most"])
-    return True
+def _has_length(token: Row, text: Bytes, least: int, most: int) -> bool:
+    length = token["size"]
+    if length > most:
+        for at in range(token["value"], token["value"] + token["size"]):
+            length -= text[at] & 0xC0 == 0x80  # a character's later bytes
+    return bool(least <= length <= most)
 
 
 @kernel
 def _check(tokens: Table, text: Bytes, constraints: Table, is_violated: Bools) -> None:
     is_violated[:] = False
     for start in range(0, len(tokens), BLOCK_ROWS):
-        block = tokens[start : start + BLOCK_ROWS]
         for constraint in constraints:
-            column = np.uint64(constraint["column"])
-            for row in range(len(block)):
-                if not _is_met(block[row, column], text, constraint):
-                    is_violated[start + row] = True
+            column = tokens[start : start + BLOCK_ROWS, constraint["column"]]
+            kinds, allowed = kinds_in(column), constraint["kinds"]
+            if kinds & ~allowed:
+                for row, token in enumerate(column):
+                    is_violated[start + row] |= not allowed >> token["kind"] & 1
+            if kinds & 1 << TEXT:
+                shortest, longest = constraint["min_length"], constraint["max_length"]
+                for row, token in enumerate(column):
+                    if token["kind"] == TEXT and not _has_length(token, text, shortest, longest):
+                        is_violated[start + row] = True
+            if kinds & (1 << INTEGER | 1 << FLOAT):
+                least, most = constraint["least"], constraint["most"]
+                for row, token in enumerate(column):
+                    is_number = token["kind"] in (INTEGER, FLOAT)
+                    if is_number and not least <= number_of(token["kind"], token["value"]) <= most:
+                        is_violated[start + row] = True
