@@ -4,7 +4,24 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from bandit_worker.cli import commands
+_SUMMARIES = {
+    "demo": "Watch the whole loop with simulated visitors.",
+    "visit": "Send the demo's simulated visitors to a broker until stopped. CONFIG must be the demo's.",
+    "kafka": "Run a local Apache Kafka for trying things out.",
+    "init": "Write a config from a sample of your impressions and clicks, and check it.",
+    "run": "Run the worker.",
+    "check": "Check the config, the connection, the topics and a sample of events. Changes nothing.",
+    "status": "Show the current policies and counts.",
+    "letters": "Print the dead letters, or send their records again.",
+    "control": "Freeze, roll back, ship, mend or end one running experiment.",
+    "record": "Copy the topics to disk. Run it again to resume, or to add what is new.",
+    "play": "Write a recording to the input topics.",
+    "replay": "Run the worker's logic over a recording, or over the topics. Publishes nothing.",
+    "evaluate": "Estimate what other policies would have earned on a recording.",
+    "simulate": "Compare policies on simulated traffic: how long will a test take, and what will it save?",
+    "serve": "Serve decisions over HTTP.",
+    "import": "Convert a public log into a recording, with a config that fits it.",
+}
 
 
 def _between(least: int, most: int) -> Callable[[str], int]:
@@ -124,10 +141,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(
-        name: str, function: Callable[..., int | None], *paths: str, json: bool = False
-    ) -> argparse.ArgumentParser:
-        command = choices.add_parser(name, help=function.__doc__, description=function.__doc__)
+    def add(name: str, function: str, *paths: str, json: bool = False) -> argparse.ArgumentParser:
+        """`function` is `module:function` of this package."""
+        command = choices.add_parser(name, help=_SUMMARIES[name], description=_SUMMARIES[name])
         command.set_defaults(function=function)
         meanings = {"config": "the TOML file", "recording": "a folder of impressions and clicks"}
         for path in paths:
@@ -139,34 +155,34 @@ def make_parser() -> argparse.ArgumentParser:
         )
         return command
 
-    option = add("demo", commands.demo).add_argument
+    option = add("demo", "commands:demo").add_argument
     option("--seconds", type=_between(2, 3600), default=20, help="how long visitors come (default: 20)")
     option("--plot", type=Path, default=Path("bandit-demo.png"), help="default: bandit-demo.png")
     option("--in-process", action="store_true", help="do without Kafka")
     option("--keep-running", action="store_true", help="go on until Ctrl-C, for the status page")
-    option = add("visit", commands.visit, "config").add_argument
+    option = add("visit", "commands:visit", "config").add_argument
     option("--rate", type=_between(1, 5000), default=100, help="visitors a second (default: 100)")
-    option = add("kafka", commands.kafka).add_argument
+    option = add("kafka", "commands:kafka").add_argument
     option("--port", type=_between(0, 65535), default=9092, help="default: 9092; 0 picks a free one")
     option("--data", type=Path, help="keep the topics in this folder (default: delete them on exit)")
-    _describe_init(add("init", commands.init))
-    add("run", commands.run, "config")
-    add("check", commands.check, "config")
-    option = add("status", commands.status, "config", json=True).add_argument
+    _describe_init(add("init", "init:run_init"))
+    add("run", "commands:run", "config")
+    add("check", "check:run_check", "config")
+    option = add("status", "status:run_status", "config", json=True).add_argument
     option("experiment", nargs="?", metavar="EXPERIMENT", help="a name, or a pattern such as 'article-8*'")
     option("--all", action="store_true", help="also the archived experiments, with their results")
-    option = add("letters", commands.letters, "config").add_argument
+    option = add("letters", "letters:run_letters", "config").add_argument
     option("--resend", type=Path, metavar="FILE", help="write these letters' records to their topics again")
-    _describe_control(add("control", commands.control, "config"))
-    _describe_record(add("record", commands.record, "config", "recording"))
-    option = add("play", commands.play, "config", "recording").add_argument
+    _describe_control(add("control", "control:run_control", "config"))
+    _describe_record(add("record", "recordings:run_record", "config", "recording"))
+    option = add("play", "recordings:run_play", "config", "recording").add_argument
     option("--append", action="store_true", help="write even if the topics hold data")
     option("--speed", type=_positive, help="1 keeps the recorded pace (default: as fast as it can)")
-    _describe_replay(add("replay", commands.replay, "config", json=True))
-    _describe_evaluate(add("evaluate", commands.evaluate, "config", "recording", json=True))
-    _describe_simulate(add("simulate", commands.simulate, json=True))
-    add("serve", commands.serve, "config")
-    option = add("import", commands.import_log).add_argument
+    _describe_replay(add("replay", "recordings:run_replay", "config", json=True))
+    _describe_evaluate(add("evaluate", "evaluate:run_evaluate", "config", "recording", json=True))
+    _describe_simulate(add("simulate", "simulate:run_simulation", json=True))
+    add("serve", "commands:serve", "config")
+    option = add("import", "recordings:run_import").add_argument
     option(
         "log_format",
         choices=["obd", "dsjson"],

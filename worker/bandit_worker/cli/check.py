@@ -6,7 +6,7 @@ from contextlib import closing
 from itertools import chain
 from pathlib import Path
 
-from bandit_worker.cli.text import print_findings
+from bandit_worker.cli.text import make_console, say
 from bandit_worker.client.assignments.keeper import open_store
 from bandit_worker.client.assignments.store import StoreError
 from bandit_worker.config import Config
@@ -16,12 +16,21 @@ from bandit_worker.worker.checkup.cluster import run_checks
 from bandit_worker.worker.checkup.finding import Finding, format_names
 from bandit_worker.worker.checkup.sample import Sample
 
+_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red", "": ""}
 _SQLITE_HEADER = b"SQLite format 3\0"
 
 
-def print_checks(config: Config, sample: Sample | None = None) -> int:
+def run_check(config: Path, sample: Sample | None = None) -> int:
     """Returns the exit status."""
-    return print_findings(chain(run_checks(config, sample), assignment_findings(config)))
+    settings, console, problems = Config.load(config), make_console(), 0
+    for finding in chain(run_checks(settings, sample), assignment_findings(settings)):
+        console.print(f"{finding.level:<8}", style=_STYLES[finding.level], end="")
+        say(finding.text)
+        problems += finding.level == "problem"
+    console.print(
+        f"\nFix {problems} problem{'s' * (problems > 1)} before running." if problems else "\nReady to run."
+    )
+    return min(problems, 1)
 
 
 def assignment_findings(config: Config) -> Iterator[Finding]:

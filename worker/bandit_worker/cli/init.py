@@ -11,7 +11,7 @@ from typing import Any
 
 from rich.prompt import IntPrompt
 
-from bandit_worker.cli.check import print_checks
+from bandit_worker.cli.check import run_check
 from bandit_worker.cli.outputs import check_writable
 from bandit_worker.cli.text import make_console, printable
 from bandit_worker.config import Config
@@ -78,7 +78,7 @@ def run_init(
         file.write(text)
     guesses = " Look over what is marked GUESS." if draft.doubts or draft.is_by_unit else ""
     print(f"{text}\nWrote {printable(str(output))}.{guesses} This is what `check` says of it:\n", flush=True)
-    return print_checks(Config.load(output), sample)
+    return run_check(output, sample)
 
 
 def _hints(options: dict[str, Any]) -> Hints:

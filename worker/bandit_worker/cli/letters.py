@@ -16,6 +16,13 @@ from bandit_worker.messages.problems import describe_problems
 _MOST_IN_BATCH = 2000
 
 
+def run_letters(config: Path, resend: Path | None) -> None:
+    if resend:
+        resend_letters(Config.load(config), resend)
+    else:
+        print_letters(Config.load(config))
+
+
 def print_letters(config: Config) -> None:
     """One line of JSON for each record of this config's topics, if its letter holds all of it."""
     seen, shortened = set[tuple[str, int, int]](), 0

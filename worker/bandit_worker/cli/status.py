@@ -1,25 +1,35 @@
-"""What `status` and `replay` print."""
+"""The `status` command, whose report `replay` prints too."""
 
 import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from bandit_worker.cli.summaries import print_archived, print_template, what_is_usual
 from bandit_worker.cli.text import print_table, reward_words, say
+from bandit_worker.config import Config
 from bandit_worker.config.section import suggestion
 from bandit_worker.config.templates import table_of
 from bandit_worker.core.errors import NoPolicyError
 from bandit_worker.core.outcomes import OUTCOMES
+from bandit_worker.log.kafka.store import KafkaStore
 from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.messages.policy import ArmPolicy, Guardrail, Policy
 from bandit_worker.messages.status import Status
 from bandit_worker.worker.monitoring.readings import UNKNOWN, Reading, caveats, leading_arms, readings
+from bandit_worker.worker.status import read_status
 
 _MOST_ARMS, _MOST_WATCHED_ARMS, _MOST_STOPS = 20, 5, 5
 _MOST_COMPARISONS, _MOST_PLAIN_COMPARISONS = 15, 3
 _MOST_DECIMALS, _MOST_ACTIONS = 9, 10
 _MOST_UNASKED, _MOST_ASKED_FOR, _MOST_IN_FULL, _MOST_WARNINGS = 10, 1000, 5, 20
+
+
+def run_status(config: Path, experiment: str | None, all: bool, json: bool) -> None:
+    settings = Config.load(config)
+    with KafkaStore(settings.kafka) as store:
+        print_status(read_status(settings, store, archived=all), json, experiment, is_asked=all)
 
 
 def print_status(status: Status, as_json: bool, wanted: str | None = None, is_asked: bool = False) -> None:

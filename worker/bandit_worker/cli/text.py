@@ -1,15 +1,12 @@
 """Results as text for a terminal."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.table import Table
 
 from bandit_worker.messages.events import CLICK_METRIC
-from bandit_worker.worker.checkup.finding import Finding
-
-_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red", "": ""}
 
 
 def printable(text: str) -> str:
@@ -34,19 +31,6 @@ def print_table(header: Sequence[str], *rows: Sequence[str]) -> None:
     for row in rows:
         table.add_row(*map(printable, row))
     make_console().print(table)
-
-
-def print_findings(findings: Iterable[Finding]) -> int:
-    """Returns the exit status."""
-    console, problems = make_console(), 0
-    for finding in findings:
-        console.print(f"{finding.level:<8}", style=_STYLES[finding.level], end="")
-        say(finding.text)
-        problems += finding.level == "problem"
-    console.print(
-        f"\nFix {problems} problem{'s' * (problems > 1)} before running." if problems else "\nReady to run."
-    )
-    return min(problems, 1)
 
 
 def reward_words(goal: str, is_counted: bool) -> str:
