@@ -24,6 +24,7 @@ from bandit_worker.columns.tokens import (
     texts_of,
 )
 from bandit_worker.config import Config
+from bandit_worker.config.mapping import EventMapping
 from bandit_worker.config.paths import ITEM, Keys, Path, parse_path
 from bandit_worker.core.feature_values import as_category, as_number
 from bandit_worker.messages.events import ID_PART_SEPARATOR, as_name
@@ -39,8 +40,6 @@ from bandit_worker.pipeline.ingest.validate import search
 SAMPLE_WEIGHT = "sample_weight"
 """How many impressions one stands for, in a log that was sampled."""
 
-_UNSET = {"propensity": 0.0, SAMPLE_WEIGHT: 0.0, "eligible": "[]"}
-"""What Protobuf gives for a field that was left out."""
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
@@ -69,8 +68,8 @@ def _texts(queries: Queries, tokens: Table) -> tuple[pl.Series, Bools]:
 class _Impressions:
     """The valid ones of a chunk. Each method gives a column of what a path finds in them."""
 
-    def __init__(self, reader: "DetailReader", chunk: Chunk, events: Events, kept: Ints) -> None:
-        self._mapping, self._chunk, self._events, self._kept = reader.mapping, chunk, events, kept
+    def __init__(self, mapping: EventMapping, chunk: Chunk, events: Events, kept: Ints) -> None:
+        self._mapping, self._chunk, self._events, self._kept = mapping, chunk, events, kept
         self._queries = chunk.queries
 
     def numbers(self, path: Path) -> pl.Series:
@@ -135,16 +134,11 @@ class _Impressions:
                 texts, is_left[rows] = found if len(rows) == len(kinds) else texts.scatter(rows, found), False
         return self._completed(texts, is_left, path, lambda found: _encode(found).decode())
 
-    def without_unset(self, column: pl.Series) -> pl.Series:
-        if self._queries.omits_zeros is None or column.name not in _UNSET:
-            return column
-        omits_zeros = pl.Series(self._queries.omits_zeros[self._events.records[self._kept]])
-        return column.set(omits_zeros & column.eq_missing(_UNSET[column.name]), None)
-
     def _evaluate(self, path: Path) -> Value:
         return take(self._queries.evaluate(path.tree, Place((), self._events.records)), self._kept)
 
     def _unless_unset(self, column: pl.Series, zero: object) -> pl.Series:
+        """`zero` is what Protobuf gives for a field that was left out."""
         if (omits_zeros := self._queries.omits_zeros) is None:
             return column
         is_unset = column.eq_missing(zero) & pl.Series(omits_zeros[self._events.records[self._kept]])
@@ -211,7 +205,7 @@ class DetailReader:
 
     def read(self, chunk: Chunk, events: Events, kept: Ints) -> None:
         if len(kept):
-            self._frames.append(self._frame(_Impressions(self, chunk, events, kept)))
+            self._frames.append(self._frame(_Impressions(self.mapping, chunk, events, kept)))
 
     def take(self) -> pl.DataFrame:
         """One row for each impression that was decoded since the last call."""
@@ -221,7 +215,7 @@ class DetailReader:
     def _plan(self, selection: Selection) -> pl.DataFrame:
         chunk = Chunk.planning(selection)
         events = Mapper(self.mapping, {}, selection).find(chunk.queries)
-        return self._frame(_Impressions(self, chunk, events, events.records))
+        return self._frame(_Impressions(self.mapping, chunk, events, events.records))
 
     def _frame(self, impressions: _Impressions) -> pl.DataFrame:
         columns = []
@@ -229,5 +223,5 @@ class DetailReader:
             first, *others = (read(impressions, path) for path in parts or [parse_path("`null`")])
             for part in others:
                 first = first + ID_PART_SEPARATOR + part
-            columns.append(impressions.without_unset(first.alias(name)))
+            columns.append(first.alias(name))
         return pl.DataFrame(columns)
