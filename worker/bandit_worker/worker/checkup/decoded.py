@@ -1,5 +1,6 @@
 """A sample as the worker would decode it, with the way back from a row to its record."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -10,7 +11,6 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Table
 from bandit_worker.config import Config
-from bandit_worker.config.mapping import EventMapping
 from bandit_worker.config.paths import ITEM
 from bandit_worker.core.errors import InvalidRecordError
 from bandit_worker.core.schemas import FindSchemas, no_registry
@@ -58,15 +58,20 @@ class DecodedSample:
         return Rows.merge([rows for rows, _ in self._topics.values()])
 
     @cached_property
-    def joined(self) -> JoinedSample | None:
-        has_both = len(self.rows.impressions) and len(self.rows.clicks)
-        return JoinedSample(self.config, self.rows) if has_both else None
-
-    def reading(self, name: str) -> Reading:
-        return self._readings[name]
+    def arms(self) -> dict[str, dict[int, str]]:
+        """For each experiment, its arms by key, in order of name."""
+        arms = defaultdict[str, dict[int, str]](dict)
+        for key, (experiment, arm) in sorted(self.rows.names.items(), key=lambda each: each[1]):
+            arms[experiment][key] = arm
+        return arms
 
     @cached_property
-    def _readings(self) -> dict[str, Reading]:
+    def joined(self) -> JoinedSample | None:
+        has_both = len(self.rows.impressions) and len(self.rows.clicks)
+        return JoinedSample(self.config, self.rows, self.arms) if has_both else None
+
+    @cached_property
+    def readings(self) -> dict[str, Reading]:
         return {name: self._read(name) for name in self.config.mappings}
 
     def _read(self, name: str) -> Reading:
@@ -109,8 +114,9 @@ class DecodedSample:
             return self._parsed(self._record(input_id, letter.offset), letter.topic)[0].whole()
         return None
 
-    def event(self, mapping: EventMapping, rows: Table, at: int) -> SampledEvent:
-        """Of one of the mapping's valid rows, among which those of one record are in order."""
+    def event(self, name: str, at: int) -> SampledEvent:
+        """Of one of that mapping's valid rows, among which those of one record are in order."""
+        mapping, rows = self.config.mappings[name], self.readings[name].valid
         input_id, offset = rows[["input_id", "offset"]][at].tolist()
         earlier = 0
         while earlier < at and rows[["input_id", "offset"]][at - earlier - 1].tolist() == (input_id, offset):

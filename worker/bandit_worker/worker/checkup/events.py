@@ -12,7 +12,6 @@ from bandit_worker.core.outcomes import INVALID
 from bandit_worker.core.schemas import FindSchemas, no_registry
 from bandit_worker.core.units import micros
 from bandit_worker.messages.events import ID_PART_SEPARATOR, STREAMS, Click, Impression
-from bandit_worker.pipeline.ingest.records import Rows
 from bandit_worker.worker.checkup.decoded import DecodedSample, events_of
 from bandit_worker.worker.checkup.delays import coverage, join_findings
 from bandit_worker.worker.checkup.disorder import disorder_findings, leads
@@ -21,7 +20,7 @@ from bandit_worker.worker.checkup.finding import Finding, format_names
 from bandit_worker.worker.checkup.join import JoinedSample
 from bandit_worker.worker.checkup.metrics import metric_findings
 from bandit_worker.worker.checkup.rejections import Rejections, example
-from bandit_worker.worker.checkup.sample import Sample, arm_keys, times_by_input
+from bandit_worker.worker.checkup.sample import Sample, times_by_input
 from bandit_worker.worker.checkup.skipped import seen_values, skipped_findings
 from bandit_worker.worker.checkup.units import unit_findings, unit_remedy
 
@@ -36,7 +35,7 @@ def sample_findings(
         yield from _mapping_findings(decoded, name, joined)
     if joined:
         yield from _amount_findings(decoded, joined)
-    yield from _arms(config, rows)
+    yield from _arms(decoded)
     yield from feature_findings(decoded)
     yield from metric_findings(decoded)
     plausible, ahead, lateness = times_by_input(rows), [], micros(config.allowed_lateness)
@@ -53,7 +52,7 @@ def sample_findings(
 
 
 def _mapping_findings(decoded: DecodedSample, name: str, joined: JoinedSample | None) -> Iterator[Finding]:
-    mapping, (rows, invalid, rejections) = decoded.config.mappings[name], decoded.reading(name)
+    mapping, (rows, invalid, rejections) = decoded.config.mappings[name], decoded.readings[name]
     table, events, total = fields_table(name), events_of(name), len(rows) + invalid
     by_unit = [each.is_by_unit for each in decoded.config.experiments.values()]
     if not total:
@@ -73,7 +72,7 @@ def _mapping_findings(decoded: DecodedSample, name: str, joined: JoinedSample | 
         remedy = unit_remedy(root, table) if root and lacks_unit else f" Map them in {table}."
         yield from example(count, letter, root, remedy)
     if len(rows):
-        yield from _origins(decoded.config, mapping, decoded.event(mapping, rows, len(rows) - 1).event)
+        yield from _origins(decoded.config, mapping, decoded.event(name, len(rows) - 1).event)
         # The other sources would hide one that never joins.
         if decoded.config.sources and mapping.stream == "clicks":
             shown = decoded.rows.impressions
@@ -85,7 +84,7 @@ def _mapping_findings(decoded: DecodedSample, name: str, joined: JoinedSample | 
 
 def _amount_findings(decoded: DecodedSample, joined: JoinedSample) -> Iterator[Finding]:
     """The clicks that their own experiment would call invalid, for an absent or negative amount."""
-    for experiment, names in arm_keys(decoded.rows).items():
+    for experiment, names in decoded.arms.items():
         matches = joined.by_unit.get(experiment, joined.by_impression)
         is_own = matches.found & np.isin(matches.decisions["arm"], list(names))
         if not (invalid := matches.having(INVALID)[is_own]).any():
@@ -151,11 +150,11 @@ def _origin(field: str, place: str, found: object) -> Finding:
     return Finding("", f"{field:<15} from {place:<24} {text:.80}")
 
 
-def _arms(config: Config, rows: Rows) -> Iterator[Finding]:
-    for experiment, names in arm_keys(rows).items():
+def _arms(decoded: DecodedSample) -> Iterator[Finding]:
+    for experiment, names in decoded.arms.items():
         arms = list(names.values())
         yield Finding("ok", f"{experiment} has impressions of {len(arms):,} arms: {format_names(arms)}.")
-        listed = set(config.settings_for(experiment).arms or arms)
+        listed = set(decoded.config.settings_for(experiment).arms or arms)
         if unlisted := [arm for arm in arms if arm not in listed]:
             yield Finding(
                 "note", f"These are not in its `arms`, and would get weight 0: {format_names(unlisted)}."

@@ -16,7 +16,6 @@ from bandit_worker.core.feature_values import UNLISTED, as_category
 from bandit_worker.pipeline.ingest.validate import key_paths, search
 from bandit_worker.worker.checkup.decoded import DecodedSample, Root
 from bandit_worker.worker.checkup.finding import Finding, format_share, keys_of
-from bandit_worker.worker.checkup.sample import arm_keys
 
 _MOST_EXAMPLES, _MOST_EXAMPLE_BYTES, _SHOWN_VALUES = 500, 1 << 20, 5
 _LEAST_SIMILARITY = 0.7
@@ -27,7 +26,7 @@ def feature_findings(decoded: DecodedSample) -> Iterator[Finding]:
     mapping = config.mappings["impressions"]
     paths = mapping.feature_paths(config.feature_names)
     in_use = {keys for path in chain(*mapping.paths.values(), paths.values()) for keys in path.chains()}
-    for experiment, arms in arm_keys(rows).items():
+    for experiment, arms in decoded.arms.items():
         settings = config.settings_for(experiment)
         if not settings.used_features:
             if settings.features:
@@ -60,9 +59,9 @@ def _summary(subject: str, is_absent: Bools, is_unlisted: Bools, is_number: bool
 
 def _examples(decoded: DecodedSample, rows: Ints) -> list[Root]:
     """Drawn at random, since a stride could fall in step with the events."""
-    roots, size, mapping = [], 0, decoded.config.mappings["impressions"]
+    roots, size = [], 0
     for at in np.random.default_rng(0).choice(rows, min(len(rows), _MOST_EXAMPLES), replace=False):
-        found = decoded.event(mapping, decoded.rows.impressions, at)
+        found = decoded.event("impressions", at)
         roots.append(found.root)
         if (size := size + found.record_bytes) > _MOST_EXAMPLE_BYTES:
             break

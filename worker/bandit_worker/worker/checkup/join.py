@@ -16,7 +16,6 @@ from bandit_worker.pipeline.ingest.records import Rows
 from bandit_worker.pipeline.join.attribution import EARLY, is_in_window
 from bandit_worker.pipeline.join.ledger import DECISION, Ledger, impression_keys
 from bandit_worker.pipeline.join.refusals import refusal
-from bandit_worker.worker.checkup.sample import arm_keys
 
 
 class Matches(NamedTuple):
@@ -51,7 +50,7 @@ def has_impression_id(clicks: Table) -> Bools:
 class JoinedSample:
     """The sample goes in as one batch, so no row is late or has expired."""
 
-    def __init__(self, config: Config, rows: Rows) -> None:
+    def __init__(self, config: Config, rows: Rows, arm_keys: dict[str, dict[int, str]]) -> None:
         driver = Driver(config, learns=False)
         ledger = driver.shard.ledger = Ledger()
         driver.run_batch({input_id_of(CLICKS_TOPIC): rows})
@@ -73,7 +72,7 @@ class JoinedSample:
             name: _by_unit(
                 self.clicks, openers[np.isin(openers["arm"], list(arms))], config.settings_for(name)
             )
-            for name, arms in arm_keys(rows).items()
+            for name, arms in arm_keys.items()
             if config.settings_for(name).is_by_unit
         }
         """For each unit experiment that has exposures, the clicks that have a unit and one of its metrics."""

@@ -6,7 +6,6 @@ from difflib import get_close_matches
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Table
 from bandit_worker.config import Config
 from bandit_worker.config.mapping import fields_table
 from bandit_worker.messages.events import CLICK_METRIC, Click
@@ -34,11 +33,11 @@ def _seen(decoded: DecodedSample) -> Counter[str]:
     names, counts = {metric_key(each): each for each in decoded.config.reward_metrics}, Counter[str]()
     for name, mapping in decoded.config.mappings.items():
         if mapping.stream == "clicks":
-            rows = decoded.reading(name).valid
+            rows = decoded.readings[name].valid
             keys, firsts, sizes = np.unique(rows["metric"], return_index=True, return_counts=True)
             for rank, at in enumerate(np.argsort(-sizes, kind="stable").tolist()):
                 if keys[at] not in names and rank < _MOST_NAMES:
-                    event = decoded.event(mapping, rows, firsts[at]).event
+                    event = decoded.event(name, firsts[at]).event
                     assert isinstance(event, Click)
                     names[keys[at]] = event.metric or mapping.metric
                 if keys[at] in names:
@@ -82,7 +81,7 @@ def _occurrences(config: Config, seen: Counter[str]) -> Iterator[Finding]:
 
 
 def _missing_ids(decoded: DecodedSample, name: str) -> Iterator[Finding]:
-    config, rows = decoded.config, decoded.reading(name).valid
+    config, rows = decoded.config, decoded.readings[name].valid
     for metric in sorted(config.reward_metrics):
         if not (is_own := rows["metric"] == metric_key(metric)).any():
             continue
@@ -104,10 +103,6 @@ def _missing_ids(decoded: DecodedSample, name: str) -> Iterator[Finding]:
                     f"{lacking.sum():,} of {is_own.sum():,} clicks of the metric {metric!r} have no "
                     f"{field}, so they are never credited in {format_names(list(users))}.",
                 )
-                yield _example(decoded, name, rows, lacking, is_by_unit)
-
-
-def _example(decoded: DecodedSample, name: str, rows: Table, lacking: Bools, is_by_unit: bool) -> Finding:
-    root = decoded.event(decoded.config.mappings[name], rows, int(np.flatnonzero(lacking)[-1])).root
-    remedy = unit_remedy(root, fields_table(name)) if is_by_unit else ' Send it, or set attribution = "unit".'
-    return Finding("", f"  One has {keys_of(root)}.{remedy}")
+                root, table = decoded.event(name, int(np.flatnonzero(lacking)[-1])).root, fields_table(name)
+                remedy = unit_remedy(root, table) if is_by_unit else ' Send it, or set attribution = "unit".'
+                yield Finding("", f"  One has {keys_of(root)}.{remedy}")

@@ -1,6 +1,6 @@
 """The newest records of the input topics, and what the worker would make of them."""
 
-from collections import defaultdict, deque
+from collections import deque
 
 import numpy as np
 
@@ -60,11 +60,3 @@ def times_by_input(rows: Rows) -> dict[int, Ints]:
     order = np.lexsort((offsets, inputs))
     distinct, firsts = np.unique(inputs[order], return_index=True)
     return dict(zip(distinct.tolist(), np.split(times[order], firsts)[1:], strict=True))
-
-
-def arm_keys(rows: Rows) -> dict[str, dict[int, str]]:
-    """For each experiment, its arms by key, in order of name."""
-    arms = defaultdict[str, dict[int, str]](dict)
-    for key, (experiment, arm) in sorted(rows.names.items(), key=lambda each: each[1]):
-        arms[experiment][key] = arm
-    return arms

@@ -16,7 +16,6 @@ from bandit_worker.worker.checkup.delays import ENOUGH_CLICKS, WINDOW_MARGIN, Co
 from bandit_worker.worker.checkup.finding import Finding, format_share, format_span, setting_for
 from bandit_worker.worker.checkup.join import Matches
 from bandit_worker.worker.checkup.leaves import Leaves
-from bandit_worker.worker.checkup.sample import arm_keys
 from bandit_worker.worker.checkup.vocabulary import UNIT, fit
 
 ENOUGH_IDS = 20
@@ -37,13 +36,13 @@ def unit_remedy(root: Root, table: str) -> str:
 
 
 def unit_findings(decoded: DecodedSample, covered: Coverage) -> Iterator[Finding]:
-    config, shown, arms = decoded.config, decoded.rows.impressions, arm_keys(decoded.rows)
-    rejected = decoded.reading("impressions").rejections.commonest()
+    config, shown = decoded.config, decoded.rows.impressions
+    rejected = decoded.readings["impressions"].rejections.commonest()
     if not shown["unit_experiment"].any() and any(
         "attributes by unit" in each.reason for _, each in rejected
     ):
         yield Finding("problem", "No exposure of a unit experiment has a unit_id, so all would be rejected.")
-    for name, keys in arms.items():
+    for name, keys in decoded.arms.items():
         settings = config.settings_for(name)
         if not (settings.is_by_unit and len(exposures := shown[np.isin(shown["arm"], list(keys))])):
             continue
@@ -117,10 +116,10 @@ def _shapes(decoded: DecodedSample, stream: str, units: Ints) -> set[str]:
     shapes, count = set(), 0
     for name, mapping in decoded.config.mappings.items():
         if mapping.stream == stream:
-            rows = decoded.reading(name).valid
+            rows = decoded.readings[name].valid
             distinct, firsts = np.unique(rows["unit"], return_index=True)  # by hash, and so at random
             for at in firsts[np.isin(distinct, units)][: 5 * ENOUGH_IDS].tolist():
-                unit, count = decoded.event(mapping, rows, at).event.unit_id or "", count + 1
+                unit, count = decoded.event(name, at).event.unit_id or "", count + 1
                 shapes.add(re.sub(r"[^\W_]+", lambda run: "9" if run[0].isdigit() else "a", unit))
     return shapes if count >= ENOUGH_IDS else set()
 
@@ -151,19 +150,14 @@ def _delays(goal: str, goals: Matches, window: int, start: int, everything: Matc
 
 
 def _heavy_unit(decoded: DecodedSample, name: str) -> Iterator[Finding]:
-    rows = decoded.reading(name).valid
+    rows = decoded.readings[name].valid
     known = np.flatnonzero(rows["unit"])
     _, firsts, counts = np.unique(rows["unit"][known], return_index=True, return_counts=True)
     if not len(counts):
         return
     most, usual = int(counts.max()), np.median(np.sort(counts)[:-1]) if len(counts) > 1 else 1
     if most >= max(_HEAVY_SHARE * len(rows), _HEAVY_FACTOR * usual):
-        unit = (
-            decoded.event(
-                decoded.config.mappings[name], rows, int(known[firsts[counts.argmax()]])
-            ).event.unit_id
-            or ""
-        )
+        unit = decoded.event(name, int(known[firsts[counts.argmax()]])).event.unit_id or ""
         yield Finding(
             "note",
             f"One unit, {json.dumps(unit.replace(ID_PART_SEPARATOR, ' + ')[:60], ensure_ascii=False)}, has "

@@ -1,12 +1,11 @@
 """Finds an event's time among its fields."""
 
 import math
-from contextlib import suppress
 from statistics import median
 from typing import Any, NamedTuple
 
-from bandit_worker.core.units import DAY, SECOND, from_datetime
-from bandit_worker.messages.timestamps import parse_timestamp
+from bandit_worker.core.units import DAY, SECOND
+from bandit_worker.pipeline.ingest.times import DECLINED, time_of
 from bandit_worker.worker.checkup.vocabulary import IMPRESSION_KIND, OTHER_TIME, TIME, fit, mention
 from bandit_worker.worker.drafting.fields import FieldTable
 
@@ -26,12 +25,6 @@ class TimeField(NamedTuple):
     path: str
     formats: list[str | None]
     """Those that it may be in, the likeliest first. None if it needs none."""
-
-
-def read_time(value: Any, time_format: str | None) -> int | None:
-    with suppress(ValueError, OverflowError):
-        return from_datetime(parse_timestamp(value, time_format))
-    return None
 
 
 def _time_fields(table: FieldTable, time_format: str | None, is_click: bool) -> list[TimeField]:
@@ -65,9 +58,9 @@ def _readings(pairs: list[tuple[Any, int]], formats: list[Any]) -> list[tuple[fl
     """For each format that fits: how far its times are from the records' own, those times, and the format."""
     readings = []
     for each in formats:
-        if all(read_time(value, each) is None for value, _ in pairs[:5]):
+        if all(time_of(value, each) == DECLINED for value, _ in pairs[:5]):
             continue
-        read = [(time, own) for value, own in pairs if (time := read_time(value, each)) is not None]
+        read = [(time, own) for value, own in pairs if (time := time_of(value, each)) != DECLINED]
         if len(read) >= (0.99 if each else 0.9) * len(pairs):
             distance = float(median(abs(time - own) for time, own in read))
             readings.append((distance, [time for time, _ in read], each))
@@ -84,4 +77,5 @@ class EventClock:
 
     def of(self, record: int) -> int:
         seen, field = self._records[record], self.field
-        return (field and read_time(seen.leaves.values.get(field.path), field.formats[0])) or seen.time
+        time = time_of(seen.leaves.values.get(field.path), field.formats[0]) if field else DECLINED
+        return time if time > 0 else seen.time
