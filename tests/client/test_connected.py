@@ -67,7 +67,7 @@ import sys, time
 from bandit_worker import Selector
 selector = Selector.connect(sys.argv[1])
 selector.send(selector.select("x"))
-while selector._connection.queued_events:
+while selector.connection.queued_events:
     time.sleep(0.005)
 selector.send(selector.select("x"))
 """

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import Self
+from contextlib import AbstractContextManager
 
 from rich.console import Console
 from rich.markup import escape
@@ -14,7 +14,7 @@ from bandit_worker.worker.checkup.rejections import Rejections
 _QUIET_S = 1.0
 
 
-class ProgressDisplay:
+class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
     def __init__(self) -> None:
         self._console, self._began_s = Console(stderr=True), time.monotonic()
         self._bars = Progress(
@@ -25,9 +25,6 @@ class ProgressDisplay:
         )
         self._tasks: dict[str, TaskID] = {}
         self.rejections = Rejections()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_error: object) -> None:
         if self._tasks:

@@ -17,8 +17,8 @@ def print_template(template: str, policies: list[Policy], most: int) -> None:
     say(f"{template}: {_counted(policies, 'live ')}{held}, {total:,} impressions", style="bold")
     if taught := [each for each in policies if each.template]:
         say(*what_is_usual(max(taught, key=lambda each: each.version)))
-    _print_lines(sorted(policies, key=lambda each: (each.state == "learning", -each.impressions))[:most])
-    say(*([f"and {len(policies) - most:,} more, which --json lists"] if len(policies) > most else []), "")
+    ranked = sorted(policies, key=lambda each: (each.state == "learning", -each.impressions))
+    _print_lines(ranked[:most], len(policies), "more")
 
 
 def what_is_usual(policy: Policy) -> Iterator[str]:
@@ -33,20 +33,19 @@ def what_is_usual(policy: Policy) -> Iterator[str]:
 def print_archived(policies: list[Policy], most: int) -> None:
     """Those that ended last."""
     say(f"Archived: {_counted(policies, '')}", style="bold")
-    _print_lines(policies[-most:])
-    say(
-        *([f"and {len(policies) - most:,} earlier ones, which --json lists"] if len(policies) > most else []),
-        "",
-    )
+    _print_lines(policies[-most:], len(policies), "earlier ones")
 
 
 def _counted(policies: list[Policy], kind: str) -> str:
     return f"{len(policies):,} {kind}experiment{'s' * (len(policies) != 1)}"
 
 
-def _print_lines(policies: list[Policy]) -> None:
+def _print_lines(shown: list[Policy], total: int, others: str) -> None:
     heading = ["experiment", "started (UTC)", "impressions", "leader", "mean", "P(best)", "state"]
-    print_table(heading, *map(_line, policies))
+    print_table(heading, *map(_line, shown))
+    if total > len(shown):
+        say(f"and {total - len(shown):,} {others}, which --json lists")
+    say("")
 
 
 def _line(policy: Policy) -> list[str]:

@@ -57,14 +57,16 @@ class Selector:
         self._policies = KnownPolicies()
         # Not the `random` module's shared state, which an application may seed and a fork would copy.
         self._entropy = os.urandom if seed is None else random.Random(seed).randbytes
-        self._connection: KafkaConnection | None = None
-        self._assignments: Assignments | None = None
+        self.connection: KafkaConnection | None = None
+        """The connection to Kafka, for its health."""
+        self.assignments: Assignments | None = None
+        """What keeps units on their arms, for its health and counts."""
         if assignments is not None:
             from bandit_worker.client.assignments import keeper
 
             if not hasattr(assignments, "setdefault"):
                 raise SelectionError("`assignments` is a mapping, such as a dict. A URL goes in the config.")
-            self._assignments = keeper.Assignments(assignments)
+            self.assignments = keeper.Assignments(assignments)
         for policy in policies:
             self.update(policy)
 
@@ -88,10 +90,10 @@ class Selector:
         if config.assignments and assignments is None:
             from bandit_worker.client.assignments import keeper
 
-            selector._assignments = keeper.Assignments.open(config.assignments)
+            selector.assignments = keeper.Assignments.open(config.assignments)
         selector._policies = KnownPolicies(config)
-        selector._connection = KafkaConnection(config, selector._policies)
-        selector._connection.await_first_read(wait_s)
+        selector.connection = KafkaConnection(config, selector._policies)
+        selector.connection.await_first_read(wait_s)
         return selector
 
     def __enter__(self) -> Self:
@@ -152,9 +154,9 @@ class Selector:
 
     def send(self, events: Impression | Click | Iterable[Impression | Click]) -> bool:
         """Queue events for Kafka, without waiting. False if the queue is full, and they were dropped."""
-        if self._connection is None:
+        if self.connection is None:
             raise SelectionError(_NOT_CONNECTED)
-        return self._connection.send([events] if isinstance(events, Impression | Click) else list(events))
+        return self.connection.send([events] if isinstance(events, Impression | Click) else list(events))
 
     def reward(
         self,
@@ -168,7 +170,7 @@ class Selector:
 
         A composite id that the selector did not make is given as a list of its parts.
         """
-        if self._connection is None:
+        if self.connection is None:
             raise SelectionError(_NOT_CONNECTED)
         if isinstance(impression_id, list | tuple):
             try:
@@ -176,31 +178,21 @@ class Selector:
             except ValueError as error:
                 raise SelectionError(f"impression_id: each part {error}") from None
         return self.send(
-            self._connection.rewards.click(
+            self.connection.rewards.click(
                 impression_id, _unit_text(unit), reward=reward, click_id=click_id, metric=metric
             )
         )
 
-    @property
-    def assignments(self) -> "Assignments | None":
-        """What keeps units on their arms, for its health and counts."""
-        return self._assignments
-
-    @property
-    def connection(self) -> "KafkaConnection | None":
-        """The connection to Kafka, for its health."""
-        return self._connection
-
     def close(self, timeout_s: float = 10) -> None:
         """Deliver what is queued, and stop following. It also happens when the program exits."""
-        if self._connection:
-            self._connection.close(timeout_s)
-        if self._assignments:
-            self._assignments.close()
+        if self.connection:
+            self.connection.close(timeout_s)
+        if self.assignments:
+            self.assignments.close()
 
     def _chooser(self, experiment: str) -> Chooser | None:
-        if self._connection:
-            self._connection.ensure_started()
+        if self.connection:
+            self.connection.ensure_started()
         return self._policies.get(experiment)
 
     def _basis(self, experiment: str) -> Chooser | ExperimentConfig:
@@ -233,7 +225,7 @@ class Selector:
         context = _plain(context) if context else None
         unit = None if unit is None else _unit_text(unit)
         rules = basis.head if isinstance(basis, Chooser) else basis
-        assignments = self._assignments if rules.sticky and unit and length is None else None
+        assignments = self.assignments if rules.sticky and unit and length is None else None
         can_keep = assignments is not None or keep is not _NOT_GIVEN
         if rules.attribution == "unit":
             _check_unit_request(experiment, unit, length, is_safe=can_keep or not rules.sticky)
@@ -261,8 +253,8 @@ class Selector:
         else:
             fields["kept"] = True
             impressions = [_impression(fields, outcome.arm)]
-        if self._connection and self._connection.identify:
-            return list(map(self._connection.identify, impressions))
+        if self.connection and self.connection.identify:
+            return list(map(self.connection.identify, impressions))
         return impressions
 
     def _draw(

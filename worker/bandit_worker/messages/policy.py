@@ -144,13 +144,6 @@ class Jump(Model):
     before: float
     after: float
 
-    def warning(self, experiment: str) -> str:
-        return (
-            f"In {experiment!r}, the mean of {self.arm!r} jumped from {self.before:.3g} to {self.after:.3g} "
-            f"at {self.since:%Y-%m-%d %H:%M} UTC, unlike the other arms'. Look for a bot, or for a fault in "
-            "the logging. Bots are discounted if events have a unit_id."
-        )
-
 
 class FeatureUse(Model):
     """The impressions in which a contextual model could not use a feature, since that model started."""
@@ -280,8 +273,12 @@ class Policy(Versioned):
                 f"A guardrail has stopped {stopped[0].arm!r}{others} in {self.experiment!r}. To accept that, "
                 "list the arm in `disabled`. To serve it again, loosen the guardrail."
             )
-        if self.jump:
-            found.append(self.jump.warning(self.experiment))
+        if jump := self.jump:
+            found.append(
+                f"In {self.experiment!r}, the mean of {jump.arm!r} jumped from {jump.before:.3g} to "
+                f"{jump.after:.3g} at {jump.since:%Y-%m-%d %H:%M} UTC, unlike the other arms'. Look for a "
+                "bot, or for a fault in the logging. Bots are discounted if events have a unit_id."
+            )
         ratio = self.crossover_ratio or 0
         if ratio > _ALARMING_CROSSOVER_RATIO and self.crossovers >= _ALARMING_CROSSOVERS:
             found.append(

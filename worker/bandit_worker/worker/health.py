@@ -44,10 +44,6 @@ class Durations:
     """Up to each of `DURATION_EDGES_S` and above the one before, and then above them all."""
     sum_s: float = 0.0
 
-    def plus(self, seconds: float) -> "Durations":
-        at, counts = bisect_left(DURATION_EDGES_S, seconds), self.counts
-        return Durations((*counts[:at], counts[at] + 1, *counts[at + 1 :]), self.sum_s + seconds)
-
 
 class Health:
     def __init__(self, clock: Clock) -> None:
@@ -73,7 +69,9 @@ class Health:
         self._not_ready_reason = None
 
     def note_batch(self, seconds: float) -> None:
-        self.batches = self.batches.plus(seconds)
+        counts = list(self.batches.counts)
+        counts[bisect_left(DURATION_EDGES_S, seconds)] += 1
+        self.batches = Durations(tuple(counts), self.batches.sum_s + seconds)
 
     def note_consumed(self, offsets: Mapping[str, int]) -> None:
         consumed = Counter(self.consumed)

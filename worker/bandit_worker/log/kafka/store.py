@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, TopicPartition, errors
 from kafka.admin import ConfigResource
@@ -41,15 +42,12 @@ def _values(described: Mapping[str, Any] | None) -> dict[str, str]:
     return {key: each["value"] for key, each in (described or {}).items() if each["value"] is not None}
 
 
-class KafkaStore:
+class KafkaStore(AbstractContextManager["KafkaStore"]):
     """Implements `Store`. It joins no group."""
 
     def __init__(self, kafka: KafkaConfig) -> None:
         self.kafka = kafka
         self.admin = connect(KafkaAdminClient, kafka)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_error: object) -> None:
         if "_reader" in vars(self):

@@ -75,7 +75,9 @@ def plan_simulation(
     if experiment and not config:
         raise BanditError("--experiment picks from a config. Give CONFIG too.")
     config = config or Config(experiments={EXPERIMENT: ExperimentConfig()})
-    settings = config.settings_for(config.choose_experiment(experiment or _only_table(config)))
+    if not experiment and len(config.experiments) == 1:  # a template stands for any of its experiments
+        (experiment,) = config.experiments
+    settings = config.settings_for(config.choose_experiment(experiment))
     settings = settings.model_copy(update={"archive_after": None})
     if scenario is None:
         return _plan_own_world(settings, config.publish_interval.total_seconds(), flags)
@@ -88,11 +90,6 @@ def plan_simulation(
     settings = settings.model_copy(update={key: getattr(ExperimentConfig(), key) for key in unset})
     description = f"{scenario}: {SCENARIOS[scenario].__doc__}"
     return SimulationPlan(SCENARIOS[scenario], settings, description, _SCENARIO_RUNS)
-
-
-def _only_table(config: Config) -> str | None:
-    """A template stands for any of its experiments."""
-    return next(iter(config.experiments)) if len(config.experiments) == 1 else None
 
 
 def choose_policies(names: list[str] | None, settings: ExperimentConfig) -> list[str]:

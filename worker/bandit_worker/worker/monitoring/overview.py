@@ -74,6 +74,6 @@ def _view(name: str, policy: Policy | None, report: Report | None) -> Experiment
         more_comparisons=max(len(read) - MOST_COMPARISONS, 0),
         caveats=caveats(policy, read),
         arms=len(policy.arms),
-        impressions=sum(arm.impressions for arm in policy.arms),
+        impressions=policy.impressions,
         clicks=sum(arm.clicks for arm in policy.arms),
     )

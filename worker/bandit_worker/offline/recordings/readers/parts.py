@@ -68,12 +68,6 @@ def _bytes(frame: pl.DataFrame, name: str) -> Slices:
     return Slices.of(frame.select(whole).to_series().to_list())
 
 
-def _headers(frame: pl.DataFrame) -> Slices | None:
-    if "headers" not in frame.columns or not frame["headers"].count():
-        return None
-    return Slices.of(frame["headers"].fill_null(b"").to_list())
-
-
 def read_parts(folder: Path, topic: str, partition: int, start: int, end: int) -> Iterator[Records]:
     for first, after, path in find_parts(folder, partition):
         if first != start:
@@ -83,7 +77,8 @@ def read_parts(folder: Path, topic: str, partition: int, start: int, end: int) -
             frame = pl.read_parquet(path, glob=False)
             keys, values = _bytes(frame, "key"), _bytes(frame, "value")
             keys.sizes[~frame["has_key"].to_numpy() if "has_key" in frame.columns else keys.sizes == 0] = -1
-            headers = _headers(frame)
+            has_headers = "headers" in frame.columns and frame["headers"].count()
+            headers = Slices.of(frame["headers"].fill_null(b"").to_list()) if has_headers else None
         except pl.exceptions.PolarsError as error:
             raise BanditError(f"{path} is damaged ({str(error).splitlines()[0]}). Record again.") from None
         offsets = frame["offset"].to_numpy()
