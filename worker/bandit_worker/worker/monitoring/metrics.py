@@ -4,9 +4,10 @@ import collections
 import platform
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from importlib.metadata import version
 from itertools import accumulate
+from operator import attrgetter, itemgetter
+from typing import TypeVar
 
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
@@ -18,6 +19,7 @@ from prometheus_client.samples import Sample
 from bandit_worker.core.limits import MAX_EXPERIMENTS
 from bandit_worker.core.units import NEVER, SECOND, from_datetime
 from bandit_worker.messages.policy import ArmPolicy, Comparison, Policy
+from bandit_worker.messages.report import Report
 from bandit_worker.messages.status import Tally
 from bandit_worker.worker.health import DURATION_EDGES_S, Health, LastPublished
 from bandit_worker.worker.monitoring.counters import HighWaterMarks
@@ -31,6 +33,7 @@ from bandit_worker.worker.monitoring.selection import (
 _SAMPLES_BETWEEN_PAUSES, _PAUSE_S = 100, 0.0005
 _DROPPED = ("duplicate", "late", "orphan", "invalid")
 _Kind = type[Gauge] | type[Counter]
+_Source = TypeVar("_Source")
 _FOR_EACH_ARM: tuple[tuple[_Kind, str, str, Callable[[ArmPolicy], float]], ...] = (
     (Gauge, "traffic_share", "The arm's share of recent impressions.", lambda arm: arm.traffic_share),
     (Gauge, "policy_weight", "The share that the published policy asks for.", lambda arm: arm.weight),
@@ -90,7 +93,7 @@ class WorkerCollector(Collector):
             reports = {name: each for name, each in last_published.reports.items() if name in exported}
             policies = list(exported.values())
             yield from _lifecycle_series(last_published, policies, now)
-            yield from _experiment_series(replace(last_published, policies=exported, reports=reports), now)
+            yield from _experiment_series(exported, reports, now)
             yield from _unused_series(exported)
             yield from _unit_series(policies)
             yield from _arm_series(policies)
@@ -187,67 +190,51 @@ def _lifecycle_series(last_published: LastPublished, exported: list[Policy], now
     yield _by("experiment", Gauge, "frozen_seconds", "Time since the last freeze or rollback.", ages)
 
 
-def _experiment_series(last_published: LastPublished, now: int) -> Iterator[Metric]:
-    policies, reports = last_published.policies.items(), last_published.reports.items()
-    gauges: dict[tuple[str, str], Mapping[str, float]] = {
-        ("estimated_regret", "Reward lost so far against the best live arm, by the posterior."): {
-            name: policy.estimated_regret for name, policy in policies
-        },
-        **{
-            (f"estimated_regret_{end}", f"The {end} end of the estimated regret's 90% interval."): {
-                name: policy.regret_interval[at] for name, policy in policies if policy.regret_interval
-            }
-            for at, end in enumerate(("lower", "upper"))
-        },
-        **{
-            (field, f"{meaning}: counted, but not learned from."): {
-                name: total
-                for name, policy in policies
-                if (total := sum(getattr(arm, field) for arm in policy.arms))
-            }
-            for field, meaning in (
-                ("discounted_reward", "Reward over the cap, or of discounted impressions"),
-                ("discounted_impressions", "Of outlying units, or of units back on a kept arm"),
-            )
-        },
-        ("gain", "Reward earned so far over an even split, by the posterior."): {
-            name: policy.gain.reward for name, policy in policies if policy.gain
-        },
-        **{
-            (f"gain_{end}", f"The {end} end of the gain's 95% interval."): {
-                name: policy.gain.interval[at] for name, policy in policies if policy.gain
-            }
-            for at, end in enumerate(("lower", "upper"))
-        },
-        ("even_split_regret", "The estimated regret of splitting the same traffic evenly."): {
-            name: report.even_split_regret for name, report in reports
-        },
-        ("regret_per_impression", "The estimated regret of a recent impression."): {
-            name: report.regret_per_impression for name, report in reports
-        },
-        ("even_split_regret_per_impression", "The same, had traffic been split evenly."): {
-            name: report.even_split_regret_per_impression for name, report in reports
-        },
-        ("decided", "1 while choosing the leader is expected to lose no more than tolerated_loss."): {
-            name: policy.verdict.decided for name, policy in policies if policy.verdict
-        },
-        ("policy_version", "The version last published."): {
-            name: policy.version for name, policy in policies
-        },
-        ("policy_age_seconds", "Time since the policy was published. It grows while nothing changes."): {
-            name: (now - from_datetime(policy.published_at)) / SECOND for name, policy in policies
-        },
-        ("pending_impressions", "Impressions whose attribution window is still open."): {
-            name: report.pending_impressions for name, report in reports
-        },
-        ("traffic_mismatch_ratio", "How far the worst arm's traffic is from the served policies, 0 to 1."): {
-            name: report.mismatch.excess for name, report in reports if report.mismatch
-        },
-    }
-    for (name, meaning), values in gauges.items():
-        yield _by("experiment", Gauge, name, meaning, values)
+def _gauge(of: Mapping[str, _Source], name: str, meaning: str, read: Callable[[_Source], float]) -> Metric:
+    return _by("experiment", Gauge, name, meaning, {key: read(each) for key, each in of.items()})
+
+
+def _ends(name: str, whose: str, intervals: Mapping[str, tuple[float, float]]) -> Iterator[Metric]:
+    for at, end in enumerate(("lower", "upper")):
+        yield _gauge(intervals, f"{name}_{end}", f"The {end} end of {whose} interval.", itemgetter(at))
+
+
+def _experiment_series(policies: dict[str, Policy], reports: dict[str, Report], now: int) -> Iterator[Metric]:
+    meaning = "Reward lost so far against the best live arm, by the posterior."
+    yield _gauge(policies, "estimated_regret", meaning, lambda each: each.estimated_regret)
+    intervals = {name: each.regret_interval for name, each in policies.items() if each.regret_interval}
+    yield from _ends("estimated_regret", "the estimated regret's 90%", intervals)
+    for field, meaning in (
+        ("discounted_reward", "Reward over the cap, or of discounted impressions"),
+        ("discounted_impressions", "Of outlying units, or of units back on a kept arm"),
+    ):
+        totals = {name: sum(getattr(arm, field) for arm in each.arms) for name, each in policies.items()}
+        totals = {name: total for name, total in totals.items() if total}
+        yield _by("experiment", Gauge, field, f"{meaning}: counted, but not learned from.", totals)
+    gains = {name: each.gain for name, each in policies.items() if each.gain}
+    meaning = "Reward earned so far over an even split, by the posterior."
+    yield _gauge(gains, "gain", meaning, lambda each: each.reward)
+    yield from _ends("gain", "the gain's 95%", {name: each.interval for name, each in gains.items()})
+    for field, meaning in (
+        ("even_split_regret", "The estimated regret of splitting the same traffic evenly."),
+        ("regret_per_impression", "The estimated regret of a recent impression."),
+        ("even_split_regret_per_impression", "The same, had traffic been split evenly."),
+    ):
+        yield _gauge(reports, field, meaning, attrgetter(field))
+    decided = {name: each.verdict.decided for name, each in policies.items() if each.verdict}
+    meaning = "1 while choosing the leader is expected to lose no more than tolerated_loss."
+    yield _by("experiment", Gauge, "decided", meaning, decided)
+    yield _gauge(policies, "policy_version", "The version last published.", lambda each: each.version)
+    ages = {name: (now - from_datetime(each.published_at)) / SECOND for name, each in policies.items()}
+    meaning = "Time since the policy was published. It grows while nothing changes."
+    yield _by("experiment", Gauge, "policy_age_seconds", meaning, ages)
+    meaning = "Impressions whose attribution window is still open."
+    yield _gauge(reports, "pending_impressions", meaning, lambda each: each.pending_impressions)
+    excesses = {name: each.mismatch.excess for name, each in reports.items() if each.mismatch}
+    meaning = "How far the worst arm's traffic is from the served policies, 0 to 1."
+    yield _by("experiment", Gauge, "traffic_mismatch_ratio", meaning, excesses)
     histogram = Histogram("bandit_click_delay_seconds", "From impression to click.", labels=["experiment"])
-    for name, report in reports:
+    for name, report in reports.items():
         delays = report.delays
         buckets = _buckets(delays.edges_s, [*delays.clicks_up_to, delays.clicks])
         histogram.add_metric([name], buckets, delays.sum_s)
