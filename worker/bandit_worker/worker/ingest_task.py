@@ -31,8 +31,9 @@ logger = logging.getLogger(__name__)
 
 # Messages are measured by a bound that is about twice their real size, so most fit one 900 KB record.
 MESSAGE_BYTES = 1_500_000
-# In memory. Large rounds spread the cost of each message over many rows.
-ROUND_BYTES = 20_000_000
+# In memory. Large rounds spread the cost of each message over many rows. With its last chunk, one still
+# fits a block that the heap reuses.
+ROUND_BYTES = 14_800_000
 _LETTERS_PER_TURN, _LETTER_BYTES_PER_TURN = 10_000, 8 << 20
 # An idle partition trails the highest by max_outage, so pausing at just that distance would deadlock.
 _PAUSE_MARGIN = 5 * MINUTE

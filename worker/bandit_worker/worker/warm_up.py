@@ -24,7 +24,7 @@ from bandit_worker.pipeline.ingest.headers import encode_headers
 from bandit_worker.pipeline.ingest.records import Records
 from bandit_worker.pipeline.join.memory import Memory
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _YOUNG_COLLECTIONS_PER_FULL = 1000  # with thousands of policies held, a full one stops the loop for a second
 _SCHEMAS = {
     "id 2": Schema("AVRO", '{"type": "record", "name": "A", "fields": [{"name": "arm", "type": "int"}]}'),
@@ -39,6 +39,7 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        mallopt(_M_ARENA_MAX, 1)  # or each of the Kafka client's threads keeps what it has freed to itself
 
 
 def warm_up(config: Config) -> None:

@@ -48,7 +48,7 @@ from bandit_worker.pipeline.learn.fitting import Fitter
 from bandit_worker.pipeline.learn.pairs import count_pairs
 from bandit_worker.pipeline.learn.siblings import Siblings
 
-_INBOX_BYTES, _MESSAGE_BYTES = 32 << 20, 2048
+_INBOX_BYTES, _MESSAGE_BYTES = 16 << 20, 2048
 _SPARE_ARM_NAMES = 10_000
 _COPIES_OF_SAMPLES = 4  # that learning makes
 
