@@ -120,10 +120,8 @@ def _describe_init(command: argparse.ArgumentParser) -> None:
 
 
 def _describe_control(command: argparse.ArgumentParser) -> None:
-    add, actions = (
-        command.add_argument,
-        ("freeze", "resume", "rollback", "ship", "exclude", "reset", "archive"),
-    )
+    add = command.add_argument
+    actions = ("freeze", "resume", "rollback", "ship", "exclude", "reset", "archive")
     add("experiment", metavar="EXPERIMENT")
     add("action", choices=actions, metavar="ACTION", help=", ".join(actions))
     add("--to", metavar="TIME", help="for rollback: a time such as 2027-01-02T09:00Z, or an age such as 2h")

@@ -49,11 +49,8 @@ def run_init(
         raise BanditError(f"{output} exists. Replace it with --force, or name another file with --output.")
     topics = {"impressions_topic": impressions_topic, "clicks_topic": clicks_topic or impressions_topic}
     connection = _connection(topics, bootstrap_servers, registry)
-    sample, now, find_schemas = (
-        _sample(connection),
-        time.time_ns() // 1000,
-        open_registry(connection.registry),
-    )
+    sample, now = _sample(connection), time.time_ns() // 1000
+    find_schemas = open_registry(connection.registry)
     unmapped = DecodedSample(connection, sample, now, find_schemas)
     seen = {topic: _records(unmapped, topic) for topic in connection.kafka.input_topics}
     impressions, clicks = (seen[topic] for topic in topics.values())

@@ -114,10 +114,8 @@ class Engine:
 
     def report(self, experiment: str) -> Report:
         """What the status page shows beside the policy. Raises as `policy` does."""
-        version, assessment = (
-            self.policy(experiment).version,
-            self._driver.learner.fitter.assessment(experiment),
-        )
+        version = self.policy(experiment).version
+        assessment = self._driver.learner.fitter.assessment(experiment)
         if assessment is None:
             raise NoPolicyError(f"{experiment!r} is archived, so only its last policy is left.")
         return assessment.report(version).whole()

@@ -77,10 +77,8 @@ class AggregateFeedback:
         impressions["first"] = impressions["last"] = batch.shown_at
         impressions["reward_code"], impressions["impressions"] = self._reward_codes[0], shown[is_kept, arms]
         impressions["flags"], clicks["flags"] = KEPT * is_kept, KEPT * groups["is_kept"]
-        clicks["reward_code"], clicks["is_watched"] = (
-            self._reward_codes[groups["metric"]],
-            groups["metric"] > 0,
-        )
+        clicks["reward_code"] = self._reward_codes[groups["metric"]]
+        clicks["is_watched"] = groups["metric"] > 0
         clicks["delay_bin"] = _each(delay_bin, groups["time"] - groups["shown_at"])
         clicks["size"] = _each(size_class, groups["reward"])
         clicks["clicks"], clicks["reward"] = groups["count"], groups["count"] * groups["reward"]

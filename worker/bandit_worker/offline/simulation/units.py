@@ -33,10 +33,8 @@ class ReturningUnits:
 
     def __init__(self, world: World, rng: np.random.Generator) -> None:
         self._world, self._rng, self._closed = world, rng, _closed_before(world)
-        self._opened, self._returned = (
-            np.zeros(world.means.shape, np.int64),
-            np.zeros(len(world.arms), np.int64),
-        )
+        self._opened = np.zeros(world.means.shape, np.int64)
+        self._returned = np.zeros(len(world.arms), np.int64)
 
     def kept(self, step: int, weights: Floats) -> Ints:
         """[arm] Those that come back in this step. One whose arm is no longer served draws again."""

@@ -120,11 +120,8 @@ def _from_version_1(stored: Checkpoint) -> None:
 
 def entries_from_version_1(table: Table, contexts: Floats) -> Entries:
     """Each row spelled out its placement. A dedup entry had its impression's id as its `arm`."""
-    entries, placements, flags = (
-        np.zeros(len(table), STORED_ENTRY),
-        np.zeros(len(table), PLACEMENT),
-        table["flags"],
-    )
+    entries, placements = np.zeros(len(table), STORED_ENTRY), np.zeros(len(table), PLACEMENT)
+    flags = table["flags"]
     for name in ("id_low", "time", "id_high", "expiry_s"):
         entries[name] = table[name]
     entries["is_clicked"], entries["is_dedup"] = flags >> 3 & 1, flags >> 4 & 1

@@ -197,10 +197,8 @@ class Mapper:
         undecided = np.flatnonzero(is_undecided)
         counts[undecided] = list(map(count_slowly, undecided.tolist()))
         records = np.repeat(root.rows, counts)
-        items, is_undecided = (
-            np.arange(len(records)) - (np.cumsum(counts) - counts)[records],
-            is_undecided[records],
-        )
+        items = np.arange(len(records)) - (np.cumsum(counts) - counts)[records]
+        is_undecided = is_undecided[records]
         if mapping.each:
             queries.item = take(elements, np.where(is_undecided, -1, heads["value"][records] + items))
         return records, items, is_undecided

@@ -83,25 +83,18 @@ class UnitJoin:
             step.changes.count_clicks(clicks, before, np.where(before == WAITING, ORPHAN, before), True)
 
     def changes(self, is_whole: bool) -> UnitState:
-        journals, postponed = (
-            (self._repeats.changes(is_whole), self._clicks.changes(is_whole)),
-            self._postponed,
-        )
-        return UnitState(*journals, postponed.debt, postponed.heavy_units, postponed.rows())
+        repeats, clicks = self._repeats.changes(is_whole), self._clicks.changes(is_whole)
+        postponed = self._postponed
+        return UnitState(repeats, clicks, postponed.debt, postponed.heavy_units, postponed.rows())
 
     def _add_exposures(self, step: Step, rows: Table, contexts: Floats) -> None:
-        exposures, is_overtaking = (
-            _Exposures(rows, contexts, np.arange(0), slice(0)),
-            np.empty(len(rows), np.bool_),
-        )
+        exposures = _Exposures(rows, contexts, np.arange(0), slice(0))
+        is_overtaking = np.empty(len(rows), np.bool_)
         windows.find_overtaking(_windows(step), rows, is_overtaking)
         if is_overtaking.any():
             again = self._withdraw(step, rows.compress(is_overtaking))
-            rows, contexts = (
-                concatenate([again.rows, rows], IMPRESSION_ROW),
-                stack([again.contexts, contexts]),
-            )
-            exposures = again._replace(rows=rows, contexts=contexts)
+            rows = concatenate([again.rows, rows], IMPRESSION_ROW)
+            exposures = again._replace(rows=rows, contexts=stack([again.contexts, contexts]))
         self._admit(step, exposures)
 
     def _admit(self, step: Step, exposures: _Exposures) -> None:

@@ -83,11 +83,8 @@ class Ledger:
             clicks["click_id"], clicks["click_id"], clicks["time"] ^ clicks["reward"].view(np.int64)
         )
         credits["click"] = np.where(cells["reward_code"] & KIND_BITS == BERNOULLI, 0, ids)
-        credits["time"], credits["clicks"], credits["reward"] = (
-            clicks["time"],
-            cells["clicks"],
-            cells["reward"],
-        )
+        credits["time"] = clicks["time"]
+        credits["clicks"], credits["reward"] = cells["clicks"], cells["reward"]
         self._credits.append(credits)
         self._has_corrections |= bool(cells["corrections"].any())
 

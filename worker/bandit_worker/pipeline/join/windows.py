@@ -183,11 +183,8 @@ def list_open(held: Windows, clicks: Table, found: Ints) -> int:
         click, first = clicks[index], count
         if since <= click["time"] < until and _is_of_unit(held.entries[recent], click):
             for each in answer:
-                found[count % room, 0], found[count % room, 1], count = (
-                    index,
-                    found[each % room, 1],
-                    count + 1,
-                )
+                found[count % room, 0], found[count % room, 1] = index, found[each % room, 1]
+                count += 1
             continue
         (at, slot), last = _next_window(held, mask, click, _home(held, click)), -1
         seen, earlier, later = 0, NEVER, FOREVER

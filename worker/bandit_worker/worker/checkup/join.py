@@ -94,10 +94,8 @@ def _by_unit(clicks: Table, windows: Table, settings: ExperimentConfig) -> Match
     for metric, kind in settings.rewards.items():
         kinds[(clicks["metric"] == metric_key(metric)) & (clicks["unit"] != 0)] = REWARD_CODES[kind]
     clicks = clicks[places := np.flatnonzero(kinds >= 0)]
-    decisions, known = (
-        np.zeros(len(clicks), DECISION),
-        np.flatnonzero(np.isin(clicks["unit"], windows["unit"])),
-    )
+    decisions = np.zeros(len(clicks), DECISION)
+    known = np.flatnonzero(np.isin(clicks["unit"], windows["unit"]))
     # In order of unit and time, a click's window is the last one before it, if that is its own unit's.
     units = np.append(windows["unit"], clicks["unit"][known])
     order = np.lexsort((np.append(windows["time"], clicks["time"][known] + EARLY), units))

@@ -311,9 +311,7 @@ def _comparison_series(policies: list[Policy]) -> Iterator[Metric]:
         for arm in arms
         for metric, totals in arm.metrics.items()
     ]
-    clicks, rewards = (
-        ((key, each.clicks) for key, each in watched),
-        ((key, each.reward) for key, each in watched),
-    )
+    clicks = ((key, each.clicks) for key, each in watched)
+    rewards = ((key, each.reward) for key, each in watched)
     yield _family(Counter, "watched_clicks_total", "Clicks of a watched metric accepted.", labels, clicks)
     yield _family(Gauge, "watched_reward", "The reward of a watched metric so far.", labels, rewards)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bandit_worker.columns.kernel import Ints, Table, kernel
-from bandit_worker.columns.tokens import LIST, TEXT, TOKEN
+from bandit_worker.columns.tokens import LIST, TEXT, TOKEN, set_token
 from bandit_worker.pipeline.ingest.document import ELEMENT, Document, Selection
 
 
@@ -39,8 +39,4 @@ def _move(tokens: Table, text_start: int, list_starts: Ints, merged: Table, plac
         for column in range(len(list_starts)):
             token, moved = tokens[row, column], merged[places[row], column]
             shift = text_start if token["kind"] == TEXT else list_starts[column] * (token["kind"] == LIST)
-            moved["kind"], moved["size"], moved["value"] = (
-                token["kind"],
-                token["size"],
-                token["value"] + shift,
-            )
+            set_token(moved, token["kind"], token["value"] + shift, token["size"])
