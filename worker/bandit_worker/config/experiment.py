@@ -13,15 +13,8 @@ from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, StringCo
 from bandit_worker.config.durations import Duration
 from bandit_worker.config.policies import PolicyName, PolicySpec, policy_spec
 from bandit_worker.config.section import Section, suggestion
+from bandit_worker.core import limits
 from bandit_worker.core.feature_values import as_category
-from bandit_worker.core.limits import (
-    MAX_ARMS,
-    MAX_ARMS_COMPARED_UNASKED,
-    MAX_MODEL_NUMBERS,
-    MAX_REWARD,
-    MAX_WATCHED_METRICS,
-    MAX_WINDOW_DAYS,
-)
 from bandit_worker.messages.events import CLICK_METRIC, Name, as_name
 
 Reward = Literal["bernoulli", "poisson", "gaussian"]
@@ -51,7 +44,7 @@ FeatureKind = Annotated[
 
 
 def _cap(cap: object) -> object:
-    if cap in ("auto", "none") or (type(cap) in (int, float) and 0 < cap <= MAX_REWARD):  # type: ignore[operator]
+    if cap in ("auto", "none") or (type(cap) in (int, float) and 0 < cap <= limits.MAX_REWARD):  # type: ignore[operator]
         return cap
     raise ValueError('a cap is a number above 0, "auto" or "none"')
 
@@ -62,7 +55,7 @@ Cap = Annotated[Annotated[float, Field(gt=0)] | Literal["auto", "none"], BeforeV
 class Prior(Section):
     """An arm's prior, before its first event."""
 
-    mean: Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
+    mean: Annotated[float, Field(ge=-limits.MAX_REWARD, le=limits.MAX_REWARD)]
     """Its mean reward."""
     impressions: Annotated[float, Field(ge=1, le=1e15)]
     """The prior's strength, in impressions."""
@@ -84,7 +77,7 @@ class WatchedMetric(Section):
 
 
 class ExperimentConfig(Section):
-    arms: Annotated[tuple[Name, ...], Field(min_length=1, max_length=MAX_ARMS)] | None = None
+    arms: Annotated[tuple[Name, ...], Field(min_length=1, max_length=limits.MAX_ARMS)] | None = None
     """The arms to serve. Left out, they are discovered from events."""
     disabled: tuple[Name, ...] = ()
     """Arms that get weight 0. Their events still count."""
@@ -94,7 +87,7 @@ class ExperimentConfig(Section):
     """What an impression earns: one click at most, a count, or an amount."""
     goal: Name = CLICK_METRIC
     """The metric that is the reward."""
-    watch: Annotated[dict[Name, WatchedMetric], Field(max_length=MAX_WATCHED_METRICS)] = Field(
+    watch: Annotated[dict[Name, WatchedMetric], Field(max_length=limits.MAX_WATCHED_METRICS)] = Field(
         default_factory=dict
     )
     """Further metrics. A click of any other does not touch this experiment."""
@@ -178,7 +171,7 @@ class ExperimentConfig(Section):
     def is_compared(self) -> bool:
         return (
             self.control_arm is not None
-            and (self.wants_comparisons or len(self.arms or ()) <= MAX_ARMS_COMPARED_UNASKED)
+            and (self.wants_comparisons or len(self.arms or ()) <= limits.MAX_ARMS_COMPARED_UNASKED)
             and (self.holdout > 0 or not self.is_contextual)
         )
 
@@ -207,9 +200,8 @@ class ExperimentConfig(Section):
     @property
     def most_arms(self) -> int:
         size = self.vector_size
-        return (
-            min(MAX_MODEL_NUMBERS // (size * (size + 3) // 2), MAX_ARMS) if self.is_contextual else MAX_ARMS
-        )
+        fitting = limits.MAX_MODEL_NUMBERS // (size * (size + 3) // 2)
+        return min(fitting, limits.MAX_ARMS) if self.is_contextual else limits.MAX_ARMS
 
     @property
     def features_key(self) -> int:
@@ -253,8 +245,8 @@ class ExperimentConfig(Section):
 
     @model_validator(mode="after")
     def _check_times(self) -> Self:
-        if not timedelta(0) < self.attribution_window <= timedelta(days=MAX_WINDOW_DAYS):
-            raise ValueError(f"attribution_window must be above 0 and at most {MAX_WINDOW_DAYS}d")
+        if not timedelta(0) < self.attribution_window <= timedelta(days=limits.MAX_WINDOW_DAYS):
+            raise ValueError(f"attribution_window must be above 0 and at most {limits.MAX_WINDOW_DAYS}d")
         if timedelta(0) in (self.half_life, self.retire_after, self.archive_after):
             raise ValueError("half_life, retire_after and archive_after must be above 0")
         return self

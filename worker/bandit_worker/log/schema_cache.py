@@ -4,16 +4,12 @@ from collections.abc import Callable, Sequence
 from threading import Lock
 
 from bandit_worker.config.registry import RegistryConfig
-from bandit_worker.core.limits import (
-    MAX_CACHED_SCHEMA_BYTES,
-    MAX_CACHED_SCHEMAS,
-    MAX_UNKNOWN_IDS,
-    MAX_UNKNOWN_IDS_PER_S,
-)
+from bandit_worker.core import limits
 from bandit_worker.core.schemas import Answers, FindSchemas, Schema, SchemaId, no_registry
 from bandit_worker.log.ports import Clock
 
 UNKNOWN_FOR_S = 5  # short, since a registry's replica may only be behind
+_REFILL_S = limits.MAX_UNKNOWN_IDS / limits.MAX_UNKNOWN_IDS_PER_S
 _ALWAYS_ASKED = 4  # unknown ids of one chunk, however many came before
 _NOT_ASKED = "the record's schema ({}) was not looked up, since it came in a flood of unknown ids"
 
@@ -45,7 +41,7 @@ class SchemaCache:
         for each in ids:
             with self._asking:
                 if not (found := self._cached(each)):
-                    wait_s = self._full_s - self._clock.seconds() - MAX_UNKNOWN_IDS / MAX_UNKNOWN_IDS_PER_S
+                    wait_s = self._full_s - self._clock.seconds() - _REFILL_S
                     if wait_s > 0 and misses >= _ALWAYS_ASKED:
                         found = _NOT_ASKED.format(each)
                     else:
@@ -65,13 +61,13 @@ class SchemaCache:
     def _keep(self, schema_id: SchemaId, found: Schema | str) -> None:
         now_s = self._clock.seconds()
         if isinstance(found, str):
-            self._full_s = max(self._full_s, now_s) + 1 / MAX_UNKNOWN_IDS_PER_S
+            self._full_s = max(self._full_s, now_s) + 1 / limits.MAX_UNKNOWN_IDS_PER_S
             self._unknown[schema_id] = (found, now_s + UNKNOWN_FOR_S)
-            if len(self._unknown) > MAX_UNKNOWN_IDS:
+            if len(self._unknown) > limits.MAX_UNKNOWN_IDS:
                 del self._unknown[next(iter(self._unknown))]
             return
         self._schemas[schema_id], self._size = found, self._size + found.size
-        while len(self._schemas) > MAX_CACHED_SCHEMAS or self._size > MAX_CACHED_SCHEMA_BYTES:
+        while len(self._schemas) > limits.MAX_CACHED_SCHEMAS or self._size > limits.MAX_CACHED_SCHEMA_BYTES:
             self._size -= self._schemas.pop(next(iter(self._schemas))).size
 
 

@@ -21,14 +21,8 @@ from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.report import Report
 from bandit_worker.messages.status import EventCounts, Status
 from bandit_worker.pipeline.driver import Driver
+from bandit_worker.pipeline.formats import inputs
 from bandit_worker.pipeline.formats.evidence import Control
-from bandit_worker.pipeline.formats.inputs import (
-    CLICKS_TOPIC,
-    IMPRESSIONS_TOPIC,
-    InputTopic,
-    input_id_of,
-    topic_ids,
-)
 from bandit_worker.pipeline.ingest.frames import as_json, with_virtual_fields
 from bandit_worker.pipeline.ingest.records import Records, Rows
 from bandit_worker.pipeline.learn.control import check
@@ -70,7 +64,7 @@ class Engine:
         readers = config.readers(given) if sources else self._stream_readers
         pieces, letters, now = defaultdict[int, list[Rows]](list), [], time.time_ns() // 1000
         for name, values in given.items():
-            input_id = input_id_of(self._topic_ids[name])
+            input_id = inputs.input_id_of(self._topic_ids[name])
             offsets = self._rows_given[input_id] + np.arange(len(values))
             self._rows_given[input_id] += len(values)
             records = Records.without_kafka(name, values, offsets)
@@ -136,12 +130,12 @@ class Engine:
     def _follow(self, config: Config) -> None:
         self._labelled = {name for name, each in config.mappings.items() if each.reads_key_or_headers}
         """The two streams are given apart even where they share a topic."""
-        by_topic = topic_ids(config) | {config.kafka.clicks_topic: CLICKS_TOPIC}
+        by_topic = inputs.topic_ids(config) | {config.kafka.clicks_topic: inputs.CLICKS_TOPIC}
         ids = {name: by_topic[each.topic] for name, each in config.mappings.items()}
-        self._topic_ids = ids = ids | {"impressions": IMPRESSIONS_TOPIC}
+        self._topic_ids = ids = ids | {"impressions": inputs.IMPRESSIONS_TOPIC}
         self._stream_readers = config.readers(STREAMS)
         mappings = {topic_id: [name for name in ids if ids[name] == topic_id] for topic_id in ids.values()}
-        self._driver.read_from(tuple(InputTopic.of(config, *each) for each in mappings.items()))
+        self._driver.read_from(tuple(inputs.InputTopic.of(config, *each) for each in mappings.items()))
         self._driver.tick()
 
     def _cached_policy(self, experiment: str) -> Policy | None:

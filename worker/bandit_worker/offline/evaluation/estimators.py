@@ -8,18 +8,8 @@ from typing import Any
 import numpy as np
 
 from bandit_worker.columns.kernel import Floats, Ints
-from bandit_worker.offline.evaluation.intervals import (
-    BLOCKS,
-    ENOUGH_CLICKS,
-    Interval,
-    Z,
-    combined,
-    effective_count,
-    gamma_interval,
-    groups_of,
-    percentiles,
-    resampled,
-)
+from bandit_worker.offline.evaluation import intervals
+from bandit_worker.offline.evaluation.intervals import Interval, effective_count, gamma_interval
 from bandit_worker.offline.evaluation.options import Options
 from bandit_worker.offline.evaluation.results import ValueEstimate
 
@@ -58,7 +48,7 @@ class Terms:
 def _block_sums(terms: Terms, options: Options) -> dict[str, Any]:
     """A chunk of rows at a time, so that no summand is ever as long as the log."""
     rows, sums = len(terms.reward), dict[str, Any]()
-    blocks = groups_of(rows, BLOCKS, terms.units)
+    blocks = intervals.groups_of(rows, intervals.BLOCKS, terms.units)
     count = int(blocks.max()) + 1
     for start in range(0, rows, _ROWS_AT_ONCE):
         some = slice(start, start + _ROWS_AT_ONCE)
@@ -146,7 +136,7 @@ class Estimator:
 
     def has_enough_clicks(self, name: str) -> bool:
         kind = name if name in ("logged", "replay") else "ipw"
-        return self._effective_clicks[kind] >= ENOUGH_CLICKS
+        return self._effective_clicks[kind] >= intervals.ENOUGH_CLICKS
 
     @cached_property
     def _effective_clicks(self) -> dict[str, float]:
@@ -162,7 +152,7 @@ class Estimator:
 
     @cached_property
     def _resampled(self) -> dict[str, Any]:
-        return _values(resampled(self._blocks, self._options.resamples, self._options.seed))
+        return _values(intervals.resampled(self._blocks, self._options.resamples, self._options.seed))
 
     def _weights(self, name: str) -> Floats:
         terms = self._terms
@@ -175,7 +165,7 @@ class Estimator:
         # The verdict never rests on a bootstrap that was forced.
         is_forced = self._options.force_bootstrap and name != "difference"
         if has_interval and (self.has_enough_clicks(name) or is_forced):
-            interval = percentiles(self._resampled[name])
+            interval = intervals.percentiles(self._resampled[name])
             return ValueEstimate(value=value, interval=interval, method="bootstrap" if interval else None)
         if has_interval and self._is_binary:  # an amount that has not been seen yet could be of any size
             interval = self._difference() if name == "difference" else self._gamma_interval(name)
@@ -190,8 +180,8 @@ class Estimator:
         low, high = gamma_interval(clicked, largest)
         if name in ("dr", "sndr"):  # the weighted clicks, plus a correction whose expectation is 0
             correction = terms.sample_weight * terms.direct / self._sums["rows"] - weights * terms.predicted
-            margin = Z * float(np.linalg.norm(terms.by_unit(correction - correction.mean())))
-            low, high = combined(value, (float(clicked.sum()), (low, high)), (0, (-margin, margin)))
+            margin = intervals.Z * float(np.linalg.norm(terms.by_unit(correction - correction.mean())))
+            low, high = intervals.combined(value, (float(clicked.sum()), (low, high)), (0, (-margin, margin)))
             # The correction must not take away what the clicks alone leave open.
             high = max(high, gamma_interval(clicked[:0], largest)[1])
         return min(max(low, 0.0), 1.0), min(high, 1.0)
@@ -205,4 +195,4 @@ class Estimator:
             amounts = (sign * clicked).clip(0)
             low, high = gamma_interval(amounts, float(max((sign * gaps).max(), amounts.max())))
             parts.append((sign * float(amounts.sum()), (low, high) if sign > 0 else (-high, -low)))
-        return combined(self._values["difference"], *parts)
+        return intervals.combined(self._values["difference"], *parts)

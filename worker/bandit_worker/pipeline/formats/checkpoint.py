@@ -5,16 +5,10 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Floats, Ints, Table, table_type
 from bandit_worker.core.units import MILLISECOND
+from bandit_worker.pipeline.formats import shuffle
 from bandit_worker.pipeline.formats.envelope import Format, with_columns
 from bandit_worker.pipeline.formats.inputs import inputs_from_version_1
-from bandit_worker.pipeline.formats.shuffle import (
-    CLICK_ROW,
-    IMPRESSION_ROW,
-    EarlyImpression,
-    HeldLetter,
-    Rules,
-    clicks_from_version_1,
-)
+from bandit_worker.pipeline.formats.shuffle import CLICK_ROW, IMPRESSION_ROW
 
 # In order of id. Rows below `next_offset` have been applied; it is -1 until the input's first round.
 # `listed_at` is the event time at which a worker's config was last known to have its topic.
@@ -88,10 +82,10 @@ class Checkpoint(msgspec.Struct):
     live_entries: int = 0
     """Including those left out."""
     waiting: Table = msgspec.field(default_factory=_no_rows)
-    letters: list[HeldLetter] = []
-    early: list[EarlyImpression] = []
+    letters: list[shuffle.HeldLetter] = []
+    early: list[shuffle.EarlyImpression] = []
     given_up: dict[str, int] = {}
-    rules: Rules = {}
+    rules: shuffle.Rules = {}
     watched: Table = msgspec.field(default_factory=lambda: np.empty(0, WATCHED))
     units: UnitState = msgspec.field(default_factory=UnitState)
 
@@ -103,7 +97,7 @@ class Checkpoint(msgspec.Struct):
     future_entries: Table = msgspec.field(name="stray_entries", default_factory=_no_rows)
     future_contexts: Floats = msgspec.field(name="stray_contexts", default_factory=_no_rows)
     future_clicks: Table = msgspec.field(name="stray_clicks", default_factory=_no_rows)
-    future_letters: list[HeldLetter] = msgspec.field(name="stray_letters", default_factory=list)
+    future_letters: list[shuffle.HeldLetter] = msgspec.field(name="stray_letters", default_factory=list)
 
 
 def _from_version_1(stored: Checkpoint) -> None:
@@ -113,7 +107,7 @@ def _from_version_1(stored: Checkpoint) -> None:
     times = stored.start.inputs["last_click_time"][numbers].tolist()
     stored.start.last_clicks = {0: dict(zip(inputs["input_id"].tolist(), times, strict=True))}
     stored.start.inputs = np.sort(inputs, order="input_id")
-    stored.future_clicks, stored.future_letters = clicks_from_version_1(
+    stored.future_clicks, stored.future_letters = shuffle.clicks_from_version_1(
         stored.future_clicks, stored.future_letters
     )
 

@@ -7,14 +7,8 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Floats, Ints, Table, table_type
 from bandit_worker.core.units import NEVER
+from bandit_worker.pipeline.formats import evidence
 from bandit_worker.pipeline.formats.envelope import Format, with_columns
-from bandit_worker.pipeline.formats.evidence import (
-    Configure,
-    Samples,
-    Traces,
-    counts_from_version_1,
-    samples_from_version_1,
-)
 
 # Exact totals. `key` is 0 until the arm is seen. `served_until` is FOREVER while it may be served.
 ARM = table_type(
@@ -107,14 +101,14 @@ class ContextState(msgspec.Struct):
     model_key: int
     scales: Floats
     """[centre or scale, feature]"""
-    waiting: Samples
+    waiting: evidence.Samples
     statistics: list[SufficientStatistics] = msgspec.field(name="cohorts")
     rewards: Floats
     coefficients: Floats
     """Where the last batch's fit ended, and the next one starts."""
     prior_variances: Floats = msgspec.field(name="spreads")
     position_rewards: Floats
-    reservoir: Samples
+    reservoir: evidence.Samples
     impressions: int
     decayed_at: int
 
@@ -218,7 +212,7 @@ class TallyState(msgspec.Struct):
 
 class DiscountState(msgspec.Struct):
     tallies: TallyState
-    recent: list[Traces]
+    recent: list[evidence.Traces]
     outliers: Table
 
 
@@ -252,7 +246,7 @@ class Snapshot(msgspec.Struct):
     offset: int
     """Every evidence record before this offset is included."""
     version_base: int
-    configured: Configure
+    configured: evidence.Configure
     shards: Table
     counts: Ints
     untracked_events: int
@@ -279,7 +273,7 @@ def _arrivals_from_version_1(delays: Floats, sums: Floats) -> Table:
 
 
 def _from_version_1(snapshot: Snapshot) -> None:
-    snapshot.counts = counts_from_version_1(snapshot.counts)
+    snapshot.counts = evidence.counts_from_version_1(snapshot.counts)
     snapshot.shards = with_columns(snapshot.shards, SHARD, max_event_time=snapshot.max_event_time)
     for experiment in snapshot.experiments.values():
         history, experiment.arms = experiment.history, with_columns(experiment.arms, ARM)
@@ -287,8 +281,8 @@ def _from_version_1(snapshot: Snapshot) -> None:
         history.arrivals, history.delays = _arrivals_from_version_1(history.delays, history.sums), None
         history.dropped = np.zeros_like(history.holdout)
         if context := experiment.context:
-            samples_from_version_1(context.waiting)
-            samples_from_version_1(context.reservoir)
+            evidence.samples_from_version_1(context.waiting)
+            evidence.samples_from_version_1(context.reservoir)
 
 
 SNAPSHOT = Format[Snapshot]("snapshot", Snapshot, _from_version_1)

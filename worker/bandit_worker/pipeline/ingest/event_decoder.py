@@ -21,17 +21,11 @@ from bandit_worker.core.units import from_datetime, to_datetime
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.events import STREAMS, Click, Impression, Stream
 from bandit_worker.pipeline.formats.shuffle import INVALID_ROW, EarlyImpression, HeldLetter
+from bandit_worker.pipeline.ingest import extract
 from bandit_worker.pipeline.ingest.codecs.json import JsonCodec
 from bandit_worker.pipeline.ingest.document import Selection
 from bandit_worker.pipeline.ingest.experiments import Experiments
-from bandit_worker.pipeline.ingest.extract import (
-    DEFERRED,
-    REASONS,
-    UNKNOWN_EXPERIMENT,
-    VALID,
-    Extracted,
-    Extractor,
-)
+from bandit_worker.pipeline.ingest.extract import Extracted, Extractor
 from bandit_worker.pipeline.ingest.features import plain_context
 from bandit_worker.pipeline.ingest.headers import decode_headers
 from bandit_worker.pipeline.ingest.mapper import Events, Mapper
@@ -146,11 +140,10 @@ class EventDecoder:
         rows, letters = Rows(), list[DeadLetter]()
         if statuses.any():
             reasons = self._take_slow_path(chunk, records, events, fast)
-            for index in np.flatnonzero(statuses > DEFERRED).tolist():
-                reasons[index] = REASONS[statuses[index]]
-            is_early = (
-                (statuses == UNKNOWN_EXPERIMENT) & (table["time"] > chunk.now - CONFIG_WAIT) & self._is_live
-            )
+            for index in np.flatnonzero(statuses > extract.DEFERRED).tolist():
+                reasons[index] = extract.REASONS[statuses[index]]
+            is_recent = table["time"] > chunk.now - CONFIG_WAIT
+            is_early = (statuses == extract.UNKNOWN_EXPERIMENT) & is_recent & self._is_live
             early = self._early(chunk, records, events, table, np.flatnonzero(is_early))
             reasons = {index: reason for index, reason in reasons.items() if not is_early[index]}
             # The clock or the config may judge a record differently when it is read again. It must go
@@ -158,10 +151,10 @@ class EventDecoder:
             rows, letters = rejected(
                 mapping.stream, input_id, records, reasons, table["id_high"][list(reasons)]
             )
-            rows.early, kept = early, np.flatnonzero(statuses == VALID)
+            rows.early, kept = early, np.flatnonzero(statuses == extract.VALID)
             table, contexts, records = table.take(kept), contexts.take(kept, axis=0), records.take(kept)
         if self._observer:
-            self._observer.read(chunk, events, np.flatnonzero(statuses == VALID))
+            self._observer.read(chunk, events, np.flatnonzero(statuses == extract.VALID))
         if mapping.stream == "impressions":
             rows.impressions, rows.contexts, rows.names = table, contexts, self._names
         else:
@@ -207,7 +200,7 @@ class EventDecoder:
     ) -> dict[int, str]:
         """Fill in the deferred rows that pydantic accepts, and return why it refused the others."""
         reasons, respelled = {}, {}
-        for index in np.flatnonzero(fast.statuses == DEFERRED).tolist():
+        for index in np.flatnonzero(fast.statuses == extract.DEFERRED).tolist():
             try:
                 respelled[index] = _plain_json(self._event(chunk, events, index), self._config)
             except InvalidRecordError as error:

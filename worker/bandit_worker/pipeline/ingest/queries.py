@@ -28,6 +28,7 @@ from bandit_worker.columns.tokens import (
     set_token,
 )
 from bandit_worker.config.paths import HEADERS, ITEM, KEY, Node
+from bandit_worker.pipeline.ingest import operators
 from bandit_worker.pipeline.ingest.document import (
     ELEMENT,
     Document,
@@ -38,16 +39,7 @@ from bandit_worker.pipeline.ingest.document import (
 )
 from bandit_worker.pipeline.ingest.headers import header_values
 from bandit_worker.pipeline.ingest.lists import ABSENT, UNSURE, filtered, gather, rows_at, unnest
-from bandit_worker.pipeline.ingest.operators import (
-    FALSE,
-    TRUE,
-    UNDECIDED,
-    as_answers,
-    choose,
-    compare,
-    truth,
-    unknown_where,
-)
+from bandit_worker.pipeline.ingest.operators import FALSE, TRUE, UNDECIDED, as_answers, choose, unknown_where
 from bandit_worker.pipeline.ingest.records import Records
 
 # For each kind of token.
@@ -125,8 +117,8 @@ class Queries:
             return make_tokens(_length(current), UNKNOWN)
         first, *others = (self.tokens(self.evaluate(child, current)) for child in children)
         if kind == "comparator":
-            return as_answers(compare(node["value"], first, others[0], self.text))
-        answers = truth(first)
+            return as_answers(operators.compare(node["value"], first, others[0], self.text))
+        answers = operators.truth(first)
         if kind == "not_expression":
             return as_answers(np.where(answers == UNDECIDED, UNDECIDED, TRUE - answers))
         keeps_first = answers == (TRUE if kind == "or_expression" else FALSE)
@@ -172,7 +164,7 @@ class Queries:
 
     def _project(self, lists: Lists, right: Node, condition: Node | None = None) -> Lists:
         if condition:
-            lists = _keep(lists, truth(self.tokens(self.evaluate(condition, lists.elements))))
+            lists = _keep(lists, operators.truth(self.tokens(self.evaluate(condition, lists.elements))))
         elements = self.evaluate(right, lists.elements)
         return _keep(Lists(lists.heads, elements), _IS_NOT_NULL.take(self.tokens(elements)["kind"]))
 
@@ -182,7 +174,7 @@ class Queries:
             sought, answers = self.tokens(self.evaluate(arguments[1], current)), np.full(count, FALSE)
             for option in options:
                 literal = self._literal(option, count)
-                answers = np.maximum(answers, compare("eq", sought, literal, self.text))
+                answers = np.maximum(answers, operators.compare("eq", sought, literal, self.text))
             # The library takes true for 1 here, and fails to make ['a', 'b'] where `@` is null.
             is_odd = np.isin(sought["kind"], (BOOLEAN, UNKNOWN)) | (self.tokens(current)["kind"] == NULL)
             return unknown_where(is_odd, as_answers(answers))
@@ -190,7 +182,7 @@ class Queries:
             return make_tokens(count, UNKNOWN)
         first, *others = (self.tokens(self.evaluate(each, current)) for each in arguments)
         if name == "starts_with":
-            return as_answers(compare(name, first, others[0], self.text))
+            return as_answers(operators.compare(name, first, others[0], self.text))
         for other in others:
             # An argument that is not chosen may still fail the whole expression.
             first = unknown_where(other["kind"] == UNKNOWN, choose(first["kind"] != NULL, first, other))

@@ -9,13 +9,7 @@ import numpy as np
 from bandit_worker.columns.kernel import Floats, Ints, Table, concatenate, stack
 from bandit_worker.columns.slices import Slices, runs
 from bandit_worker.core.units import NEVER
-from bandit_worker.pipeline.formats.shuffle import (
-    CLICK_ROW,
-    IMPRESSION_ROW,
-    INVALID_ROW,
-    EarlyImpression,
-    HeldLetter,
-)
+from bandit_worker.pipeline.formats import shuffle
 
 CHUNK_RECORDS = 4096
 CHUNK_BYTES = 2 << 20
@@ -60,15 +54,15 @@ class Records:
 
 @dataclass
 class Rows:
-    impressions: Table = field(default_factory=lambda: np.empty(0, IMPRESSION_ROW))
+    impressions: Table = field(default_factory=lambda: np.empty(0, shuffle.IMPRESSION_ROW))
     contexts: Floats = field(default_factory=lambda: np.empty((0, 0)))
     """One row for each impression."""
-    clicks: Table = field(default_factory=lambda: np.empty(0, CLICK_ROW))
-    invalid: Table = field(default_factory=lambda: np.empty(0, INVALID_ROW))
+    clicks: Table = field(default_factory=lambda: np.empty(0, shuffle.CLICK_ROW))
+    invalid: Table = field(default_factory=lambda: np.empty(0, shuffle.INVALID_ROW))
     names: dict[int, tuple[str, str]] = field(default_factory=dict)
     """The experiment and arm behind each arm key, and maybe others. A decoder's chunks share it."""
-    held_letters: list[HeldLetter] = field(default_factory=list)
-    early: list[EarlyImpression] = field(default_factory=list)
+    held_letters: list[shuffle.HeldLetter] = field(default_factory=list)
+    early: list[shuffle.EarlyImpression] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.impressions) + len(self.clicks) + len(self.invalid)
@@ -92,7 +86,7 @@ class Rows:
         merged = cls.merge(pieces)
         if sum(bool(len(each.clicks)) for each in pieces) > 1:
             merged.clicks = merged.clicks.take(np.argsort(merged.clicks["offset"], kind="stable"))
-            held: dict[int, HeldLetter] = {}
+            held: dict[int, shuffle.HeldLetter] = {}
             for letter in merged.held_letters:
                 first = held.setdefault(letter.offset, letter)
                 if letter.reward_path not in first.reward_path.split(" or "):
@@ -103,10 +97,10 @@ class Rows:
     @classmethod
     def merge(cls, chunks: list[Self]) -> Self:
         merged = cls(
-            concatenate([chunk.impressions for chunk in chunks], IMPRESSION_ROW),
+            concatenate([chunk.impressions for chunk in chunks], shuffle.IMPRESSION_ROW),
             stack([chunk.contexts for chunk in chunks]),
-            concatenate([chunk.clicks for chunk in chunks], CLICK_ROW),
-            concatenate([chunk.invalid for chunk in chunks], INVALID_ROW),
+            concatenate([chunk.clicks for chunk in chunks], shuffle.CLICK_ROW),
+            concatenate([chunk.invalid for chunk in chunks], shuffle.INVALID_ROW),
         )
         for names in {id(chunk.names): chunk.names for chunk in chunks if chunk.names}.values():
             merged.names = merged.names | names if merged.names else names

@@ -4,15 +4,8 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Bools, Ints, Table, concatenate
 from bandit_worker.core.outcomes import CLICKS, IMPRESSIONS, OUTCOMES
-from bandit_worker.pipeline.formats.evidence import (
-    CLICK_CELL,
-    IMPRESSION_CELL,
-    PAIRED_OUTCOME,
-    Samples,
-    Traces,
-    summed_clicks,
-    summed_impressions,
-)
+from bandit_worker.pipeline.formats import evidence
+from bandit_worker.pipeline.formats.evidence import Samples, Traces
 from bandit_worker.pipeline.join.refusals import DueLetter
 
 UNCOUNTED = len(OUTCOMES)
@@ -35,7 +28,7 @@ class Changes:
     def count_clicks(self, rows: Table, before: Ints, after: Ints, is_final: Bools | bool) -> None:
         """Move each from one count to another. The learner does that for a click with two rows."""
         if (is_paired := rows["pair"] != 0).any():
-            paired = np.empty(len(rows), PAIRED_OUTCOME)
+            paired = np.empty(len(rows), evidence.PAIRED_OUTCOME)
             paired["pair"], paired["route"] = rows["pair"], rows["route"]
             paired["outcome"], paired["is_final"] = after, is_final
             self.paired.append(paired.compress(is_paired & ((before != after) | is_final)))
@@ -44,10 +37,10 @@ class Changes:
         self.counts[CLICKS] -= np.bincount(before, minlength=UNCOUNTED)[:UNCOUNTED]
 
     def impressions(self) -> Table:
-        return summed_impressions(concatenate(self.impression_cells, IMPRESSION_CELL))
+        return evidence.summed_impressions(concatenate(self.impression_cells, evidence.IMPRESSION_CELL))
 
     def clicks(self) -> Table:
-        return summed_clicks(concatenate(self.click_cells, CLICK_CELL))
+        return evidence.summed_clicks(concatenate(self.click_cells, evidence.CLICK_CELL))
 
     def add_traces(self, traces: Traces | None) -> None:
         if traces and traces.nbytes:

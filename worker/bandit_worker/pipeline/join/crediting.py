@@ -6,12 +6,7 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Ints, Table
 from bandit_worker.pipeline.formats.evidence import CLICK_CELL, negate_clicks
-from bandit_worker.pipeline.join.attribution import (
-    CELLS_PER_CLICK,
-    DEDUP_ENTRIES_PER_CLICK,
-    credit_clicks,
-    watermark_seconds,
-)
+from bandit_worker.pipeline.join import attribution
 from bandit_worker.pipeline.join.changes import Changes
 from bandit_worker.pipeline.join.ledger import Ledger
 from bandit_worker.pipeline.join.memory import Memory
@@ -29,7 +24,7 @@ class Step(NamedTuple):
     is_version_1: bool = False
 
     def reserve(self, entries: int) -> None:
-        self.memory.reserve(entries, watermark_seconds(self.watermark))
+        self.memory.reserve(entries, attribution.watermark_seconds(self.watermark))
 
 
 def credit(step: Step, rows: Table, outcomes: Ints, sign: int = 1, is_traced: bool = False) -> Ints:
@@ -37,10 +32,10 @@ def credit(step: Step, rows: Table, outcomes: Ints, sign: int = 1, is_traced: bo
 
     With a `sign` of -1, what they earn is taken away.
     """
-    step.reserve(DEDUP_ENTRIES_PER_CLICK * len(rows))
-    memory, cells = step.memory, np.empty(CELLS_PER_CLICK * len(rows), CLICK_CELL)
+    step.reserve(attribution.DEDUP_ENTRIES_PER_CLICK * len(rows))
+    memory, cells = step.memory, np.empty(attribution.CELLS_PER_CLICK * len(rows), CLICK_CELL)
     places, cell_rows = np.empty(len(rows), np.int64), np.empty(len(cells), np.int64)
-    memory.used, filled = credit_clicks(
+    memory.used, filled = attribution.credit_clicks(
         *(memory.entries, memory.slots, memory.used, step.watermark, rows, outcomes, cells, places),
         *(memory.placements.table, memory.watched, cell_rows, step.is_version_1),
     )

@@ -9,18 +9,8 @@ from typing import NamedTuple
 from bandit_worker.config.paths import HEADERS, KEY
 from bandit_worker.core.units import SECOND
 from bandit_worker.pipeline.join.attribution import EARLY
-from bandit_worker.worker.checkup.vocabulary import (
-    AMOUNT,
-    ARM,
-    CIRCUMSTANCE,
-    IMPRESSION_ID,
-    PERSON,
-    TIME,
-    UNIT,
-    fit,
-    names_a_kind,
-    words,
-)
+from bandit_worker.worker.checkup import vocabulary
+from bandit_worker.worker.checkup.vocabulary import fit, names_a_kind, words
 from bandit_worker.worker.drafting.draft import Hints
 from bandit_worker.worker.drafting.fields import FieldTable, is_in_item
 from bandit_worker.worker.drafting.times import EventClock
@@ -49,7 +39,7 @@ class IdMatch(NamedTuple):
     def is_unit(self) -> bool:
         """Whether the id is named like a user's, and repeats. `device = "phone"` has too few values."""
         (path, other), *rest = self.pairs
-        if rest or max(fit(self.shown.name(path), UNIT), fit(other, UNIT)) < _LEAST_FIT:
+        if rest or max(fit(self.shown.name(path), vocabulary.UNIT), fit(other, vocabulary.UNIT)) < _LEAST_FIT:
             return False
         ids = list(filter(None, self.shown.texts(path)))
         return _LEAST_UNITS <= len(set(ids)) < _NO_REPEATS * len(ids)
@@ -137,7 +127,7 @@ class IdSearch:
                     sum(ours[row] == theirs[at] for row in rows) if theirs[at] else 0 for at, rows in groups
                 ]
                 if (joining := sum(map(bool, counts))) >= 0.8 * len(groups):
-                    left[pair] = sum(counts) / joining - 0.01 * fit(match.shown.name(pair[0]), ARM)
+                    left[pair] = sum(counts) / joining - 0.01 * fit(match.shown.name(pair[0]), vocabulary.ARM)
         if not left:
             return None
         longer = self._match(match.shown, (*match.pairs, min(left, key=left.__getitem__)))
@@ -169,13 +159,15 @@ class IdSearch:
 
     def _naming(self, table: FieldTable, pairs: tuple[Pair, ...]) -> float:
         path, other = pairs[0]
-        factor = 1 + 0.2 * max(fit(table.name(path), IMPRESSION_ID), fit(other, IMPRESSION_ID))
+        factor = 1 + 0.2 * max(fit(each, vocabulary.IMPRESSION_ID) for each in (table.name(path), other))
         factor += 0.02 * (words(path)[-2:] == words(other)[-2:])
-        factor -= 0.2 * fit(other, PERSON) or 0.5 * max(fit(other, CIRCUMSTANCE), fit(other, TIME))
-        factor -= 0.5 * (fit(other, AMOUNT) >= _SURELY_AN_AMOUNT)  # whole amounts overlap with small ids
+        as_circumstance = max(fit(other, vocabulary.CIRCUMSTANCE), fit(other, vocabulary.TIME))
+        factor -= 0.2 * fit(other, vocabulary.PERSON) or 0.5 * as_circumstance
+        # Whole amounts overlap with small ids.
+        factor -= 0.5 * (fit(other, vocabulary.AMOUNT) >= _SURELY_AN_AMOUNT)
         factor -= 0.01 * sum(each.startswith((KEY, HEADERS)) for pair in pairs for each in pair)
         if table.each:  # the record's own id joins as well, and would lose all its elements but one
-            has_own_arm = any(fit(each, ARM) == 1 for each in table.paths if not is_in_item(each))
+            has_own_arm = any(fit(each, vocabulary.ARM) == 1 for each in table.paths if not is_in_item(each))
             factor += -0.4 if has_own_arm else 0.4
         return factor - 0.02 * len(pairs)
 

@@ -6,14 +6,9 @@ from itertools import islice, permutations, product
 from typing import NamedTuple
 
 from bandit_worker.config.paths import VIRTUAL_FIELDS, quoted
+from bandit_worker.worker.checkup import vocabulary
 from bandit_worker.worker.checkup.leaves import spelled
-from bandit_worker.worker.checkup.vocabulary import (
-    CLICK_KIND,
-    IMPRESSION_KIND,
-    OTHER_KIND,
-    mention,
-    names_a_kind,
-)
+from bandit_worker.worker.checkup.vocabulary import mention, names_a_kind
 from bandit_worker.worker.drafting.fields import FieldTable, SeenRecord
 
 _MOST_KINDS, _MOST_PAIRS, _LONGEST_KIND = 200, 6, 120
@@ -27,10 +22,11 @@ class Kind(NamedTuple):
 
     def fit(self, is_click: bool) -> float:
         """A name with words of both, such as "search_click", is a click's."""
-        clicking = mention(self.name, CLICK_KIND)
+        clicking = mention(self.name, vocabulary.CLICK_KIND)
         if is_click:
             return clicking
-        return mention(self.name, IMPRESSION_KIND) - max(clicking, mention(self.name, OTHER_KIND))
+        against = max(clicking, mention(self.name, vocabulary.OTHER_KIND))
+        return mention(self.name, vocabulary.IMPRESSION_KIND) - against
 
 
 class KindPair(NamedTuple):

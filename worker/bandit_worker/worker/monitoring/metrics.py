@@ -22,13 +22,8 @@ from bandit_worker.messages.policy import ArmPolicy, Comparison, Policy
 from bandit_worker.messages.report import Report
 from bandit_worker.messages.status import Tally
 from bandit_worker.worker.health import DURATION_EDGES_S, Health, LastPublished
+from bandit_worker.worker.monitoring import selection
 from bandit_worker.worker.monitoring.counters import HighWaterMarks
-from bandit_worker.worker.monitoring.selection import (
-    arms_for_each,
-    compared_arms,
-    exported_arms,
-    exported_experiments,
-)
 
 _SAMPLES_BETWEEN_PAUSES, _PAUSE_S = 100, 0.0005
 _DROPPED = ("duplicate", "late", "orphan", "invalid")
@@ -89,7 +84,7 @@ class WorkerCollector(Collector):
             idle_s = health.clock.seconds() - last_published.published_s
             yield Gauge("bandit_learner_idle_seconds", "Time since the learner last published.", idle_s)
             yield from _event_series(last_published.tally)
-            exported, now = exported_experiments(last_published.policies), health.clock.wall()
+            exported, now = selection.exported_experiments(last_published.policies), health.clock.wall()
             reports = {name: each for name, each in last_published.reports.items() if name in exported}
             policies = list(exported.values())
             yield from _lifecycle_series(last_published, policies, now)
@@ -276,8 +271,8 @@ def _unit_series(policies: list[Policy]) -> Iterator[Metric]:
 
 
 def _arm_series(policies: list[Policy]) -> Iterator[Metric]:
-    most, labels = arms_for_each(policies), ["experiment", "arm"]
-    chosen = {policy.experiment: exported_arms(policy, most) for policy in policies}
+    most, labels = selection.arms_for_each(policies), ["experiment", "arm"]
+    chosen = {policy.experiment: selection.exported_arms(policy, most) for policy in policies}
     omitted = {policy.experiment: len(policy.arms) - len(chosen[policy.experiment]) for policy in policies}
     yield _by("experiment", Gauge, "omitted_arms", "Arms that have no series, for lack of room.", omitted)
     for kind, name, meaning, value_of in _FOR_EACH_ARM:
@@ -294,7 +289,7 @@ def _arm_series(policies: list[Policy]) -> Iterator[Metric]:
 
 
 def _comparison_series(policies: list[Policy]) -> Iterator[Metric]:
-    chosen, labels = compared_arms(policies), ["experiment", "metric", "arm"]
+    chosen, labels = selection.compared_arms(policies), ["experiment", "metric", "arm"]
     compared, omitted = [], {}
     for policy in policies:
         name, arms = policy.experiment, {arm.arm for arm in chosen.get(policy.experiment, ())}

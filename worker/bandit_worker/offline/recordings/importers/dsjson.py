@@ -19,12 +19,7 @@ from bandit_worker.core.limits import MAX_ARMS, MAX_ID_LENGTH, MAX_NAME_LENGTH, 
 from bandit_worker.messages.timestamps import parse_timestamp
 from bandit_worker.offline.progress import OnProgress, ignore_progress
 from bandit_worker.offline.recordings.details import SAMPLE_WEIGHT
-from bandit_worker.offline.recordings.importers.importing import (
-    MOST_CATEGORIES,
-    Imported,
-    new_recording,
-    write_config,
-)
+from bandit_worker.offline.recordings.importers import importing
 from bandit_worker.offline.recordings.readers.lines import read_lines
 from bandit_worker.pipeline.ingest.records import Records
 
@@ -241,7 +236,7 @@ class _FeatureSchema:
         # With the type, since True equals 1.
         for name, value, kind in dict.fromkeys(zip(chain(*contexts), values, map(type, values), strict=True)):
             if name in self._values or len(self._values) < _MOST_FEATURES:
-                if len(seen := self._values.setdefault(name, set())) <= MOST_CATEGORIES:
+                if len(seen := self._values.setdefault(name, set())) <= importing.MOST_CATEGORIES:
                     seen.add(as_category(value))
                 if kind is str or kind is bool:
                     self._texts.add(name)
@@ -252,10 +247,10 @@ class _FeatureSchema:
         }
 
 
-def import_dsjson(file: Path, folder: Path, on_progress: OnProgress = ignore_progress) -> Imported:
+def import_dsjson(file: Path, folder: Path, on_progress: OnProgress = ignore_progress) -> importing.Imported:
     schema, impressions, clicks = _FeatureSchema(), 0, 0
     with (
-        new_recording(folder, "DSJSON") as draft,
+        importing.new_recording(folder, "DSJSON") as draft,
         (draft / "impressions.jsonl").open("wb") as impressions_file,
         (draft / "clicks.jsonl").open("wb") as clicks_file,
     ):
@@ -269,5 +264,5 @@ def import_dsjson(file: Path, folder: Path, on_progress: OnProgress = ignore_pro
         if not impressions:
             raise BanditError(" ".join([f"{file} has no decision in DSJSON.", *notes[:3]]))
         reward: Reward = "bernoulli" if converter.rewards_are_clicks else "gaussian"
-        notes += write_config(draft, "dsjson", sorted(converter.arms), schema.features(), reward)
-    return Imported(impressions, clicks, notes)
+        notes += importing.write_config(draft, "dsjson", sorted(converter.arms), schema.features(), reward)
+    return importing.Imported(impressions, clicks, notes)

@@ -2,30 +2,9 @@
 
 from bandit_worker.columns.kernel import Bytes, Ints, inlined, kernel
 from bandit_worker.columns.varints import read_zigzag
-from bandit_worker.core.limits import (
-    MAX_AVRO_VALUES_PER_BYTE,
-    MAX_BINARY_NESTING,
-    MAX_ITEMS,
-    MAX_RECORD_BYTES,
-)
-from bandit_worker.pipeline.ingest.codecs.binary import (
-    CUT,
-    DECLINED,
-    NO_CHOICE,
-    NO_ROOM,
-    NOT_UTF8,
-    TOO_DEEP,
-    TOO_LARGE,
-    TOO_MANY,
-    TRAILING,
-    WHOLE,
-    Output,
-    add_element,
-    add_row,
-    end_record,
-    visit_of,
-    write_defaults,
-)
+from bandit_worker.core import limits
+from bandit_worker.pipeline.ingest.codecs import binary
+from bandit_worker.pipeline.ingest.codecs.binary import Output
 from bandit_worker.pipeline.ingest.codecs.plan import (
     ARRAY,
     BOOL,
@@ -51,34 +30,34 @@ FIXED, LONG, SIZED, SCALE_AND_SIZED = range(4)
 @kernel
 def decode_avro(data: Bytes, starts: Ints, sizes: Ints, plan: Plan, output: Output) -> None:
     for index in range(len(starts)):
-        row, ending = add_row(output, output.tables[0]), TOO_LARGE
-        if sizes[index] <= MAX_RECORD_BYTES:
+        row, ending = binary.add_row(output, output.tables[0]), binary.TOO_LARGE
+        if sizes[index] <= limits.MAX_RECORD_BYTES:
             ending = _read_record(data, starts[index], starts[index] + sizes[index], plan, output, row)
-        end_record(output, index, row, ending)
+        binary.end_record(output, index, row, ending)
 
 
 @inlined
 def _read_record(data: Bytes, at: int, end: int, plan: Plan, output: Output, row: int) -> int:
     # The holder is the record, array or map that is being read, and `left` counts down its fields or block.
     index, depth, holder_index, holder_row, left, is_object = ROOT, 0, OPAQUE, row, 0, False
-    for _ in range(MAX_ITEMS + MAX_AVRO_VALUES_PER_BYTE * (end - at)):
+    for _ in range(limits.MAX_ITEMS + limits.MAX_AVRO_VALUES_PER_BYTE * (end - at)):
         node = plan.nodes[index]
         if node["kind"] == UNION:
             branch, at = read_zigzag(data, at, end)
             if at > end or not 0 <= branch < node["edges"]:
-                return CUT if at > end else NO_CHOICE
+                return binary.CUT if at > end else binary.NO_CHOICE
             index = plan.edges[node["first_edge"] + branch]["node"]
             node = plan.nodes[index]
         kind = node["kind"]
         if not depth:
             is_object = kind in (RECORD, MAP)
         if kind >= RECORD:
-            if depth == MAX_BINARY_NESTING:
-                return TOO_DEEP
+            if depth == limits.MAX_BINARY_NESTING:
+                return binary.TOO_DEEP
             output.stack[depth, 0], output.stack[depth, 1] = holder_index, holder_row
             output.stack[depth, 2], depth = left, depth + 1
             holder_index, holder_row, left = index, row, node["edges"] if kind == RECORD else 0
-            write_defaults(plan, output, node, row)
+            binary.write_defaults(plan, output, node, row)
         else:
             value, scale, encoding = node["size"], node["scale"], node["encoding"]
             if encoding == SCALE_AND_SIZED:
@@ -87,16 +66,16 @@ def _read_record(data: Bytes, at: int, end: int, plan: Plan, output: Output, row
                 value, at = read_zigzag(data, at, end)
             size = 0 if encoding == LONG else value
             if not 0 <= size <= end - at:
-                return CUT
+                return binary.CUT
             if kind == STRING:
                 if not is_utf8(data, at, at + size):
-                    return NOT_UTF8
+                    return binary.NOT_UTF8
             elif kind in (FLOAT32, FLOAT64):
                 value = load_little_endian(data, at, size)
             elif kind in (BOOL, ENUM):
                 value, choices = (int(data[at]), 2) if kind == BOOL else (value, node["edges"])
                 if not 0 <= value < choices:
-                    return NO_CHOICE
+                    return binary.NO_CHOICE
             at += size
             if node["column"] >= 0:
                 write_scalar(plan, output, node, output.tokens[row + node["column"]], value, data, at, scale)
@@ -104,13 +83,13 @@ def _read_record(data: Bytes, at: int, end: int, plan: Plan, output: Output, row
         holder = plan.nodes[holder_index]
         while not left:
             if not depth:
-                return TRAILING if at < end else WHOLE if is_object else DECLINED
+                return binary.TRAILING if at < end else binary.WHOLE if is_object else binary.DECLINED
             if holder["kind"] != RECORD:
                 left, at = read_zigzag(data, at, end)
                 if left < 0:  # then the block's size in bytes follows
                     left, at = -left, read_zigzag(data, at, end)[1]
                 if at > end or left < 0:
-                    return CUT
+                    return binary.CUT
             if not left:
                 depth -= 1
                 holder_index, holder_row = output.stack[depth, 0], output.stack[depth, 1]
@@ -120,17 +99,18 @@ def _read_record(data: Bytes, at: int, end: int, plan: Plan, output: Output, row
         if holder["kind"] == RECORD:
             edge += holder["edges"] - left
         elif holder["kind"] == ARRAY:
-            row = add_element(output, holder, row)
+            row = binary.add_element(output, holder, row)
             if row < 0:
-                return NO_ROOM
+                return binary.NO_ROOM
         else:
             size, at = read_zigzag(data, at, end)
             if not 0 <= size <= end - at:
-                return CUT
+                return binary.CUT
             if not is_utf8(data, at, at + size):
-                return NOT_UTF8
+                return binary.NOT_UTF8
             edge, at = find_key(plan, holder, data, at, size), at + size
-            if edge != holder["first_edge"] and is_repeat(output.visits[0], edge, visit_of(output, row)):
-                return DECLINED
+            is_selected = edge != holder["first_edge"]
+            if is_selected and is_repeat(output.visits[0], edge, binary.visit_of(output, row)):
+                return binary.DECLINED
         index, left = plan.edges[edge]["node"], left - 1
-    return TOO_MANY
+    return binary.TOO_MANY
