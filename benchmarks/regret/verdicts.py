@@ -8,7 +8,8 @@ import numpy as np
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.offline.simulation.feedback import AggregateFeedback
 from bandit_worker.offline.simulation.loop import run_closed_loop
-from bandit_worker.offline.simulation.scenarios import custom_world
+from bandit_worker.offline.simulation.scenarios import steady_traffic
+from bandit_worker.offline.simulation.world import World
 
 LIFTS = (0, 0.02, 0.05, 0.2)
 TOLERANCES = (0.002, 0.0005, 0.0001)
@@ -23,15 +24,10 @@ class Call(NamedTuple):
 def first_calls(lift: float, policy: str, rng: np.random.Generator) -> dict[float, Call]:
     """The verdict does not steer traffic, so one run serves for every tolerance."""
     settings = ExperimentConfig(policy=policy, tolerated_loss=max(TOLERANCES))
-    world = custom_world(
-        {"a": _RATE, "b": _RATE * (1 + lift)},
-        settings,
-        per_second=_VISITORS_PER_SECOND,
-        duration_s=_VISITORS / _VISITORS_PER_SECOND,
-        median_delay_s=60,
-        deviation=1,
-        publish_interval_s=1,
-    )
+    times_s, arriving = steady_traffic(2, _VISITORS_PER_SECOND, _VISITORS / _VISITORS_PER_SECOND, 1)
+    means = np.tile([_RATE, _RATE * (1 + lift)], (len(arriving), 1))
+    window_s = settings.attribution_window.total_seconds()
+    world = World(["a", "b"], times_s, arriving, means, window_s, median_delay_s=60)
     calls: dict[float, Call] = {}
     for visitors, (_, published) in zip(
         world.visitors.cumsum(), run_closed_loop(world, settings, rng, AggregateFeedback), strict=True

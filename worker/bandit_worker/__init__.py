@@ -6,31 +6,19 @@ from typing import TYPE_CHECKING
 from bandit_worker.core.installation import installation_remedy
 
 if TYPE_CHECKING:
-    from bandit_worker.bandits.policies.protocol import BasePolicy, CandidateArms
-    from bandit_worker.client.selector import Selector
-    from bandit_worker.config import Config
-    from bandit_worker.core.errors import BanditError, NoPolicyError, SelectionError
-    from bandit_worker.messages.events import Click, Impression
-    from bandit_worker.messages.policy import Policy
-    from bandit_worker.offline.evaluation.api import evaluate
-    from bandit_worker.offline.policy_checks import check_policy
-    from bandit_worker.pipeline.engine import Engine
-
-__all__ = [
-    "BanditError",
-    "BasePolicy",
-    "CandidateArms",
-    "Click",
-    "Config",
-    "Engine",
-    "Impression",
-    "NoPolicyError",
-    "Policy",
-    "SelectionError",
-    "Selector",
-    "check_policy",
-    "evaluate",
-]
+    from bandit_worker.bandits.policies.protocol import BasePolicy as BasePolicy
+    from bandit_worker.bandits.policies.protocol import CandidateArms as CandidateArms
+    from bandit_worker.client.selector import Selector as Selector
+    from bandit_worker.config import Config as Config
+    from bandit_worker.core.errors import BanditError as BanditError
+    from bandit_worker.core.errors import NoPolicyError as NoPolicyError
+    from bandit_worker.core.errors import SelectionError as SelectionError
+    from bandit_worker.messages.events import Click as Click
+    from bandit_worker.messages.events import Impression as Impression
+    from bandit_worker.messages.policy import Policy as Policy
+    from bandit_worker.offline.evaluation.api import evaluate as evaluate
+    from bandit_worker.offline.policy_checks import check_policy as check_policy
+    from bandit_worker.pipeline.engine import Engine as Engine
 
 _MODULES = {
     "BanditError": "core.errors",
@@ -47,6 +35,8 @@ _MODULES = {
     "check_policy": "offline.policy_checks",
     "evaluate": "offline.evaluation.api",
 }
+if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one
+    __all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> object:

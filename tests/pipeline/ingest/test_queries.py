@@ -55,7 +55,7 @@ def both_ways(expressions, events, key=b"k", headers=()):
 
     run(Queries.planning(selection))
     codec = JsonCodec(selection)
-    roots = [ParsedRecord(records, index, codec.parse).root for index in range(count)]
+    roots = [ParsedRecord(records, index, lambda at: codec.parse(records, at)).root for index in range(count)]
     slow = [outline(search(path, root)) for path in paths for root in roots]
     return run(Queries(selection, codec.read(records), records)), slow
 

@@ -28,6 +28,12 @@ class Slices:
         return cls(as_bytes(b"".join(items)), np.cumsum(sizes) - sizes, sizes)
 
     @classmethod
+    def of_nullable(cls, items: Sequence[bytes | None]) -> Self:
+        slices = cls.of([each or b"" for each in items])
+        slices.sizes[[each is None for each in items]] = -1
+        return slices
+
+    @classmethod
     def nulls(cls, count: int) -> Self:
         return cls(as_bytes(b""), np.zeros(count, np.int64), np.full(count, -1))
 

@@ -200,8 +200,9 @@ class ExperimentConfig(Section):
     @property
     def most_arms(self) -> int:
         size = self.vector_size
-        fitting = limits.MAX_MODEL_NUMBERS // (size * (size + 3) // 2)
-        return min(fitting, limits.MAX_ARMS) if self.is_contextual else limits.MAX_ARMS
+        if not self.is_contextual:
+            return limits.MAX_ARMS
+        return min(limits.MAX_MODEL_NUMBERS // (size * (size + 3) // 2), limits.MAX_ARMS)
 
     @property
     def features_key(self) -> int:

@@ -10,7 +10,7 @@ from bandit_worker.columns.memory import copy_bytes
 from bandit_worker.columns.slices import runs
 from bandit_worker.columns.varints import write_zigzag, zigzag_size
 from bandit_worker.log.kafka.private.producing import fill_batch
-from bandit_worker.log.kafka.writer import BATCH_BYTES, empty_batch
+from bandit_worker.log.kafka.producer import BATCH_BYTES, empty_batch
 
 # Where a record's parts are in a buffer. An empty key is sent as null, and a time of -1 is no time at all.
 # Headers are in Kafka's own encoding, or empty.

@@ -3,8 +3,9 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Self, get_args
+from typing import get_args
 
 from kafka.errors import KafkaTimeoutError
 from kafka.record import MemoryRecordsBuilder
@@ -14,12 +15,10 @@ from bandit_worker.kafka_common.errors import explained
 from bandit_worker.log.kafka.letters import offer_of
 from bandit_worker.log.kafka.private.producing import Delivery
 from bandit_worker.log.kafka.private.throttling import Quota, throttled_until_s
-from bandit_worker.log.kafka.producer import BATCH_BYTES, Producer, batches_of, empty_batch
+from bandit_worker.log.kafka.producer import Producer, batches_of
 from bandit_worker.log.kafka.retry_buffer import RetryBuffer
 from bandit_worker.log.ports import Offer, Partition
 from bandit_worker.messages.status import Trouble
-
-__all__ = ["BATCH_BYTES", "KafkaWriter", "empty_batch"]
 
 _MOST_IN_FLIGHT, _MOST_BYTES_IN_FLIGHT = 20_000, 32 << 20
 # A broker throttles in bursts, and the gaps between them are not the end of the trouble.
@@ -30,7 +29,7 @@ def _batches(values: Iterable[bytes]) -> Iterator[MemoryRecordsBuilder]:
     return batches_of((None, value, None) for value in values)
 
 
-class KafkaWriter:
+class KafkaWriter(AbstractContextManager["KafkaWriter"]):
     """Implements `Writer`."""
 
     def __init__(self, kafka: KafkaConfig, while_throttled: Callable[[], None] = lambda: None) -> None:
@@ -40,9 +39,6 @@ class KafkaWriter:
         self._in_flight: deque[tuple[Producer, str, Delivery]] = deque()
         self._bytes_in_flight = 0
         self._retry_buffers: dict[str, RetryBuffer] = {}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_error: object) -> None:
         for producer in self._producers:

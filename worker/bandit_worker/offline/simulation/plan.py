@@ -19,7 +19,7 @@ from bandit_worker.core.errors import BanditError
 from bandit_worker.core.limits import MAX_REWARD
 from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.offline.simulation.feedback import EXPERIMENT
-from bandit_worker.offline.simulation.scenarios import SCENARIOS, Scenario, custom_world
+from bandit_worker.offline.simulation.scenarios import SCENARIOS, Scenario, steady_traffic
 from bandit_worker.offline.simulation.units import with_returning_units
 from bandit_worker.offline.simulation.world import World
 
@@ -122,14 +122,16 @@ def _plan_own_world(settings: ExperimentConfig, interval_s: float, flags: Traffi
         raise BanditError(f"--duration can be at most {_MOST_DAYS}d.")
     if not 1 <= per_second * duration_s <= _MOST_VISITORS:
         raise BanditError(f"--traffic and --duration must make between 1 and {_MOST_VISITORS:,} visitors.")
-    world = custom_world(
-        means,
-        served,
-        per_second=per_second,
-        duration_s=duration_s,
+    times_s, visitors = steady_traffic(len(means), per_second, duration_s, interval_s)
+    world = World(
+        arms=list(means),
+        times_s=times_s,
+        visitors=visitors,
+        means=np.tile(list(means.values()), (len(visitors), 1)),
+        window_s=served.attribution_window.total_seconds(),
         median_delay_s=_delay_s(delay, settings),
+        reward=served.reward,
         deviation=_deviation(own.get("deviation"), settings.reward),
-        publish_interval_s=interval_s,
     )
     takes = "A click takes" if settings.goal == CLICK_METRIC else f"The goal, {settings.goal}, takes"
     lines = [f"{source}: {_listed(means)}.", f"Traffic of {traffic} for {duration}. {takes} about {delay}."]

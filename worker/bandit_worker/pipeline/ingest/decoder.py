@@ -51,9 +51,7 @@ class _RecordDecoder:
         payloads = self.dispatcher.open(records)  # first, since it may raise and be tried again
         queries = Queries(self._selection, payloads.read(), records)
         # One record's events are next to each other, and a chunk of parsed records would be large.
-        parsed = lru_cache(maxsize=1)(
-            lambda index: ParsedRecord(records, index, lambda *_: payloads.parse(index))
-        )
+        parsed = lru_cache(maxsize=1)(lambda index: ParsedRecord(records, index, payloads.parse))
         chunk = Chunk(input_id, queries, parsed, now, np.zeros(len(records), np.bool_))
         pieces = [each.decode(chunk) for each in self._decoders]
         if not chunk.is_claimed.all():

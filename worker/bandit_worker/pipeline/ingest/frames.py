@@ -66,9 +66,7 @@ def with_virtual_fields(records: Records) -> Records:
             pairs = dict(row.get(HEADERS) or ()).items()  # Kafka's clients give a list of pairs
         keys.append(_as_bytes(row.get(KEY)))
         headers.append(encode_headers((str(name), _as_bytes(each)) for name, each in pairs))
-    key_slices = Slices.of([each or b"" for each in keys])
-    key_slices.sizes[[each is None for each in keys]] = -1
-    return replace(records, keys=key_slices, headers=Slices.of(headers))
+    return replace(records, keys=Slices.of_nullable(keys), headers=Slices.of(headers))
 
 
 def _as_bytes(value: object) -> bytes | None:

@@ -25,8 +25,6 @@ def decode_headers(encoded: bytes) -> list[Header]:
     """As far as they are whole."""
     if len(encoded) <= 1:
         return []
-    if len(encoded) <= 1:
-        return []
     data, spans = as_bytes(encoded), np.empty(len(encoded) * 2, np.int64)
     count = _locate_all(data, spans)
     parts = [

@@ -68,8 +68,9 @@ class Queries:
 
     def __init__(self, selection: Selection, document: Document, records: Records) -> None:
         self._selection, self.tables, self.records = selection, document.tables, records
-        self._text, self._text_size = document.text, len(document.text)
-        self.omits_zeros = document.omits_zeros
+        self.text = document.text
+        """The document's, with the keys, headers and literals that have been used."""
+        self._text_size, self.omits_zeros = len(document.text), document.omits_zeros
         self._virtual: dict[Steps, Table] = {}
         self.item: Value | None = None
         """What `_item` stands for, in step with the rows that are being evaluated."""
@@ -80,11 +81,6 @@ class Queries:
         return cls(
             selection, Document(tables, np.empty(0, np.uint8)), Records.without_kafka("", [], np.arange(0))
         )
-
-    @property
-    def text(self) -> Bytes:
-        """The document's, with the keys, headers and literals that have been used."""
-        return self._text
 
     def evaluate(self, node: Node, current: Value) -> Value:
         kind, children = node["type"], node["children"]
@@ -192,7 +188,7 @@ class Queries:
         if isinstance(value, str):
             encoded = as_bytes(value.encode(errors="surrogatepass"))
             start = self._reserve_text(len(encoded))
-            self._text[start : start + len(encoded)] = encoded
+            self.text[start : start + len(encoded)] = encoded
             return make_tokens(count, TEXT, start, len(encoded))
         if isinstance(value, float):
             return make_tokens(count, FLOAT, int(np.float64(value).view(np.int64)))
@@ -217,13 +213,13 @@ class Queries:
         tokens = make_tokens(len(self.records), NULL)
         if values:
             start = self._reserve_text(int(values.sizes.clip(0).sum()))
-            _copy_ascii(values.data, values.starts, values.sizes, tokens, self._text, start)
+            _copy_ascii(values.data, values.starts, values.sizes, tokens, self.text, start)
         return tokens
 
     def _reserve_text(self, size: int) -> int:
         start, self._text_size = self._text_size, self._text_size + size
-        if self._text_size > len(self._text):
-            self._text = np.concatenate([self._text, np.empty(size + 4096, np.uint8)])
+        if self._text_size > len(self.text):
+            self.text = np.concatenate([self.text, np.empty(size + 4096, np.uint8)])
         return start
 
 

@@ -22,7 +22,6 @@ from bandit_worker.pipeline.ingest.mapper import NUMBER_FIELDS, read_paths
 from bandit_worker.pipeline.ingest.records import Records
 from bandit_worker.pipeline.ingest.unset import ZerosOmitted, is_unset
 
-Parse = Callable[[Records, int], dict[str, Any]]
 _as_integer = TypeAdapter(int).validate_python
 
 
@@ -46,7 +45,7 @@ def _text(raw: bytes | None) -> str | None:
 class ParsedRecord:
     """One record as paths see it. Its methods raise `InvalidRecordError`."""
 
-    def __init__(self, records: Records, index: int, parse: Parse) -> None:
+    def __init__(self, records: Records, index: int, parse: Callable[[int], dict[str, Any]]) -> None:
         self._records, self._index, self._parse = records, index, parse
         self._items: dict[int, list[Any]] = {}
 
@@ -60,7 +59,7 @@ class ParsedRecord:
             ITEM: None,
         }
         try:
-            parsed = self._parse(records, index)
+            parsed = self._parse(index)
         except InvalidRecordError as error:
             return _Unreadable(virtual, str(error))
         return ZerosOmitted(parsed | virtual) if isinstance(parsed, ZerosOmitted) else parsed | virtual

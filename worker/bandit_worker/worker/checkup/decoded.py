@@ -157,6 +157,4 @@ class DecodedSample:
 
     def _parsed(self, records: Records, topic: str) -> list[ParsedRecord]:
         payloads = self._decoder.payloads(self.config.mappings_on(topic)[0], records)
-        return [
-            ParsedRecord(records, at, lambda _, index: payloads.parse(index)) for at in range(len(records))
-        ]
+        return [ParsedRecord(records, at, payloads.parse) for at in range(len(records))]

@@ -84,13 +84,7 @@ def _as_slices(parts: Sequence[object]) -> Slices | None:
     """None if all are null."""
     with suppress(TypeError, ValueError):
         return Slices.of(list(map(str.encode, parts)))  # type: ignore[arg-type]
-    return None if parts.count(None) == len(parts) else _nullable(list(map(_as_bytes, parts)))
-
-
-def _nullable(items: Sequence[bytes | None]) -> Slices:
-    slices = Slices.of([each or b"" for each in items])
-    slices.sizes[np.array([each is None for each in items])] = -1
-    return slices
+    return None if parts.count(None) == len(parts) else Slices.of_nullable(list(map(_as_bytes, parts)))
 
 
 def _kcat_headers(headers: tuple[str | None, ...] | dict[str, str | None] | None) -> bytes:
@@ -182,6 +176,6 @@ def _from_console(layout: re.Pattern[bytes], records: Records) -> Records:
         records,
         values=Slices.of([b"" if each == _NULL else each for each in values]),
         times=_record_times(stamps),
-        keys=_nullable([None if each in (_NULL, _NO_HEADERS) else each for each in keys]),
+        keys=Slices.of_nullable([None if each in (_NULL, _NO_HEADERS) else each for each in keys]),
         headers=Slices.of(list(map(cache(_console_headers), headers))) if any(headers) else None,
     )

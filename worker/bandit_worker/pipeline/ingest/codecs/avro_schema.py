@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastavro import parse_schema
 from fastavro.read import LOGICAL_READERS
@@ -44,13 +44,8 @@ _CONVERTED = "bandit-worker"
 """The logical type that stands in for all others. Its `conversion` is a kind and a scale."""
 
 
-class AvroSchema(NamedTuple):
-    envelope: Json
-    """For fastavro: a record whose one field is `value`, since only a record can carry named types."""
-    root: DataType
-
-
-def load_schema(text: str, references: Mapping[str, str]) -> AvroSchema:
+def load_schema(text: str, references: Mapping[str, str]) -> tuple[Json, DataType]:
+    """For fastavro it is a record whose one field is `value`, since only a record can carry named types."""
     named: dict[str, Json] = {}
     try:
         for each in (*references.values(), text):
@@ -70,7 +65,7 @@ def load_schema(text: str, references: Mapping[str, str]) -> AvroSchema:
     choices = [each.type for each in root.members] if root.kind == plan.UNION else [root]
     if not any(each and each.kind in (plan.RECORD, plan.MAP) for each in choices):
         raise ValueError("the Avro schema is not of a record, so it has no fields to read")
-    return AvroSchema(envelope, root)
+    return envelope, root
 
 
 def _for_reading(schema: Json) -> Json:
@@ -134,25 +129,23 @@ LOGICAL_READERS[f"record-{_CONVERTED}"] = _convert
 
 def _data_type(schema: Json, named: Mapping[str, Json], known: dict[int, DataType]) -> DataType:
     """`known` goes by the definition and not its name, which two references may both define."""
+
+    def member(inside: Json, name: str | None = None) -> PlanMember:
+        return PlanMember(name, _data_type(inside, named, known))
+
     if isinstance(schema, list):
         if any(isinstance(each, list) for each in schema):
             raise ValueError("a union holds another")
-        return DataType(
-            plan.UNION, members=[PlanMember(None, _data_type(each, named, known)) for each in schema]
-        )
+        return DataType(plan.UNION, members=[member(each) for each in schema])
     if isinstance(schema, str):
         if schema in _SCALARS:
             return DataType(*_SCALARS[schema])
         return known.get(id(named[schema])) or _data_type(named[schema], named, known)
     kind = schema["type"]
     if kind == "array":
-        return DataType(
-            plan.ARRAY, members=[PlanMember(None, _data_type(schema["items"], named, known))], empty=[]
-        )
+        return DataType(plan.ARRAY, members=[member(schema["items"])], empty=[])
     if kind == "map":
-        return DataType(
-            plan.MAP, members=[PlanMember(None, _data_type(schema["values"], named, known))], empty={}
-        )
+        return DataType(plan.MAP, members=[member(schema["values"])], empty={})
     if kind == "enum":
         symbols = [PlanMember(name, None, number) for number, name in enumerate(schema["symbols"])]
         return known.setdefault(id(schema), DataType(plan.ENUM, LONG, members=symbols))
@@ -163,9 +156,7 @@ def _data_type(schema: Json, named: Mapping[str, Json], known: dict[int, DataTyp
         encoding = SCALE_AND_SIZED if kind == "record" else _SCALARS[kind][1]
         return DataType(schema["conversion"][0], encoding, size, schema["conversion"][1])
     record = known[id(schema)] = DataType(plan.RECORD, empty={})
-    record.members = [
-        PlanMember(each["name"], _data_type(each["type"], named, known)) for each in schema["fields"]
-    ]
+    record.members = [member(each["type"], each["name"]) for each in schema["fields"]]
     if len({each.name for each in record.members}) < len(record.members):
         raise ValueError(f"two fields of {schema['name']} have one name")
     return record
