@@ -63,9 +63,8 @@ def run_init(
     while draft.doubts and not no_input and sys.stdin.isatty() and sys.stdout.isatty():
         hints = replace(hints, **_ask(draft.doubts[0]))
         draft = infer(impressions, clicks, hints)
-    drafted = Config.from_table(
-        tomllib.loads(as_toml(draft)) | {"kafka": connection.kafka}, "the drafted config"
-    )
+    table = tomllib.loads(as_toml(draft)) | {"kafka": connection.kafka}
+    drafted = Config.from_table(table, "the drafted config")
     if not draft.is_by_unit:
         decoded = DecodedSample(drafted, sample, now, find_schemas)
         draft.experiment.insert(0, fit_window(decoded.rows, decoded.joined))

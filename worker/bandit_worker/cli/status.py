@@ -212,11 +212,10 @@ def _stops(policy: Policy) -> Iterator[str]:
 def _verdict(policy: Policy, read: list[Reading]) -> Iterator[str]:
     if (verdict := policy.verdict) and sum(arm.weight > 0 for arm in policy.arms) > 1:
         leader = next(arm for arm in policy.arms if arm.arm == verdict.leader)
-        loss = (
-            f"{verdict.expected_loss / abs(leader.mean):.2%}"
-            if verdict.expected_loss < abs(leader.mean)
-            else f"{verdict.expected_loss:.3g} for each {policy.attribution}"
-        )
+        if verdict.expected_loss < abs(leader.mean):
+            loss = f"{verdict.expected_loss / abs(leader.mean):.2%}"
+        else:
+            loss = f"{verdict.expected_loss:.3g} for each {policy.attribution}"
         opening = (
             f"Decided: choosing {leader.arm}" if verdict.decided else f"Undecided: choosing {leader.arm} now"
         )

@@ -37,13 +37,8 @@ def _draws(weights: dict[str, float], uniform_share: float, holdout: float) -> d
     arms = [{"arm": arm, "weight": weight} for arm, weight in weights.items()]
     policy = {"experiment": _EXPERIMENT, "uniform_share": uniform_share, "holdout": holdout, "arms": arms}
     whole = [each | _UNUSED | {"posterior": {"family": "beta", "alpha": 1, "beta": 1}} for each in arms]
-    selector = Selector(
-        [
-            Policy.model_validate(
-                policy | {"arms": whole, "version": 1, "published_at": 0, "policy": "adaptive"}
-            )
-        ]
-    )
+    fields = policy | {"arms": whole, "version": 1, "published_at": 0, "policy": "adaptive"}
+    selector = Selector([Policy.model_validate(fields)])
     cases = []
     for eligible, number in product([None, ["c", "off", "b"]] if "c" in weights else [None], range(20)):
         shown = selector.select(_EXPERIMENT, eligible=eligible, unit=(unit := f"user-{number}"))

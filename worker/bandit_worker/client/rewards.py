@@ -34,9 +34,8 @@ class RewardRules:
         self.follow(crediting_of(config.experiments))
         clicks = Shape(config.mappings["clicks"])
         # The config may work the metric out, or read the record again under another.
-        self._is_metric_ours = not clicks.derives("metric") and all(
-            each.topic != clicks.mapping.topic for each in config.sources.values()
-        )
+        is_shared = any(each.topic == clicks.mapping.topic for each in config.sources.values())
+        self._is_metric_ours = not (clicks.derives("metric") or is_shared)
         self._unused: set[str] = set()
 
     def follow(self, tables: Mapping[str, Crediting]) -> None:

@@ -177,11 +177,8 @@ class Selector:
                 impression_id = ID_PART_SEPARATOR.join(map(as_text, impression_id))
             except ValueError as error:
                 raise SelectionError(f"impression_id: each part {error}") from None
-        return self.send(
-            self.connection.rewards.click(
-                impression_id, _unit_text(unit), reward=reward, click_id=click_id, metric=metric
-            )
-        )
+        rewards, text = self.connection.rewards, _unit_text(unit)
+        return self.send(rewards.click(impression_id, text, reward=reward, click_id=click_id, metric=metric))
 
     def close(self, timeout_s: float = 10) -> None:
         """Deliver what is queued, and stop following. It also happens when the program exits."""
@@ -233,11 +230,10 @@ class Selector:
         else:
             unit_id = unit and unit_digest(unit)
 
-        outcome = (
-            self._stick(experiment, basis, context, allowed, unit, keep, assignments, assign)
-            if can_keep
-            else self._draw(experiment, basis, context, allowed, unit, length)
-        )
+        if can_keep:
+            outcome = self._stick(experiment, basis, context, allowed, unit, keep, assignments, assign)
+        else:
+            outcome = self._draw(experiment, basis, context, allowed, unit, length)
         fields = _NO_FIELDS.copy()
         fields["unit_id"], fields["timestamp"], fields["experiment"] = unit_id, datetime.now(UTC), experiment
         fields["holdout"], fields["context"] = outcome.is_holdout, context
@@ -296,11 +292,10 @@ class Selector:
         draw = partial(self._draw, experiment, basis, context, allowed, unit, None)
         if chooser and chooser.head.state == "shipped":  # assignments stay, for if the shipment is undone
             return draw()
-        standing_of = (
-            partial(standing_under, basis, allowed)
-            if isinstance(basis, Chooser)
-            else partial(standing_before_policy, basis, allowed)
-        )
+        if isinstance(basis, Chooser):
+            standing_of = partial(standing_under, basis, allowed)
+        else:
+            standing_of = partial(standing_before_policy, basis, allowed)
         arm = None if keep is None or keep is _NOT_GIVEN else _name(keep) or None
         if arm and standing_of(Assignment(arm)) == "kept":
             # The unit's hash decided its holdout mark then, and gives it again.

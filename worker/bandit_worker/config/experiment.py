@@ -193,9 +193,8 @@ class ExperimentConfig(Section):
 
     @property
     def vector_size(self) -> int:
-        return (not self.raw_features) + sum(
-            1 if kind == "number" else len(kind) for kind in self.features.values()
-        )
+        widths = (1 if kind == "number" else len(kind) for kind in self.features.values())
+        return (not self.raw_features) + sum(widths)
 
     @property
     def most_arms(self) -> int:

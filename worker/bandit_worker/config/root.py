@@ -94,9 +94,8 @@ class Config(Section):
             raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
         except tomllib.TOMLDecodeError as error:
             raise ConfigError(f"{path} is not valid TOML: {error}.") from None
-        table, variables = with_environment(
-            table, os.environ, cls.model_fields.keys() - {"experiments", "variants"}
-        )
+        sections = cls.model_fields.keys() - {"experiments", "variants"}
+        table, variables = with_environment(table, os.environ, sections)
         return cls.from_table(table, origin=", ".join([str(path), *variables]), folder=Path(path).parent)
 
     @classmethod
@@ -111,9 +110,8 @@ class Config(Section):
     def untagged_experiment(self) -> str | None:
         """Where impressions without an `experiment` go, if anywhere."""
         only = next(iter(self.experiments))
-        return self.default_experiment or (
-            only if len(self.experiments) == 1 and not is_template(only) else None
-        )
+        is_only = len(self.experiments) == 1 and not is_template(only)
+        return self.default_experiment or (only if is_only else None)
 
     def settings_of(self, experiment: str) -> ExperimentConfig | None:
         """From its own table, or from a template."""
@@ -176,9 +174,8 @@ class Config(Section):
         if (kind := self.fields.kind) and set(STREAMS) <= set(names):
             for name, kinds in (("impressions", kind.impression), ("clicks", kind.click)):
                 tests = filter(None, [is_one_of(kind, kinds), found[name].where])
-                found[name] = replace(
-                    found[name], where=parse_path(" && ".join(f"({each.expression})" for each in tests))
-                )
+                where = parse_path(" && ".join(f"({each.expression})" for each in tests))
+                found[name] = replace(found[name], where=where)
         return [found[name] for name in names]
 
     def readers(self, given: Collection[str]) -> dict[str, tuple[str, ...]]:
@@ -296,9 +293,8 @@ class Config(Section):
                 raise ValueError(
                     f"[sources.{name}] would read every click twice; give it a metric or fields of its own"
                 )
-            if source.topic == self.kafka.impressions_topic and not (
-                fields.where or fields.each or fields.locations
-            ):
+            is_narrowed = fields.where or fields.each or fields.locations
+            if source.topic == self.kafka.impressions_topic and not is_narrowed:
                 raise ValueError(
                     f"[sources.{name}] would take every impression for a reward; say which records are "
                     "rewards, as in fields = { where = \"event == 'order'\" }"

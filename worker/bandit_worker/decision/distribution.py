@@ -56,11 +56,10 @@ class ActionDistribution:
             later = mix_uniform(slate_marginals(self._shares, rankings, np.s_[:, 0]), uniform, count)
             self._slates[length] = rankings[:, 0].T, np.minimum(np.maximum(later, 1e-300), 1)
         rankings, later = self._slates[length]
-        order = (
-            random.Random(v).sample(range(count), length)
-            if u < uniform
-            else rankings[int(v * len(rankings))].tolist()
-        )
+        if u < uniform:
+            order = random.Random(v).sample(range(count), length)
+        else:
+            order = rankings[int(v * len(rankings))].tolist()
         rest = [arm for arm in order if arm != first][: length - 1]
         propensities = [weight, *map(later.item, range(length - 1), rest)]
         return Slate([self.arms[arm] for arm in (first, *rest)], propensities, u < self._holdout, self.arms)

@@ -122,9 +122,8 @@ class PublicationReader:
             records = [each.records[0] for each in whole]
             stored = _Stored(part.identity, records, min(each.read_at_bytes for each in whole))
             joined = parts.join([value for _, value in records])
-            self._keep(
-                key, msgspec.json.decode(joined, type=_Head).publication(version, group, joined), stored
-            )
+            head = msgspec.json.decode(joined, type=_Head)
+            self._keep(key, head.publication(version, group, joined), stored)
         return key
 
     def _forget(self, key: bytes) -> None:

@@ -7,13 +7,8 @@ import msgspec
 from bandit_worker.kafka_common.records import ReadableTopic
 
 UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
-_LOOKS_BACK = (
-    1,
-    16,
-    256,
-    4096,
-    65_536,
-)  # records, since tombstones and other writers leave no replay position
+# In records, since tombstones and other writers leave no replay position.
+_LOOKS_BACK = (1, 16, 256, 4096, 65_536)
 
 
 class ReplayPosition(msgspec.Struct):

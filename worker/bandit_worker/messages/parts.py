@@ -26,13 +26,8 @@ def split(key: bytes, value: bytes, version: int, turn: int, attempt: int) -> li
     text = value.decode()
     lengths = [length for length in _LENGTHS if length < len(text)][attempt:]
     starts = range(0, len(text), lengths[0]) if lengths else range(0)
-    return [
-        (
-            key_of(key, turn, number),
-            msgspec.json.encode(Part(version, number, len(starts), text[start : start + starts.step])),
-        )
-        for number, start in enumerate(starts)
-    ]
+    parts = (Part(version, n, len(starts), text[at : at + starts.step]) for n, at in enumerate(starts))
+    return [(key_of(key, turn, number), msgspec.json.encode(each)) for number, each in enumerate(parts)]
 
 
 def key_of(key: bytes, turn: int, number: int) -> bytes:

@@ -68,10 +68,9 @@ class Driver:
 
     def decode(self, mappings: tuple[str, ...], input_id: int, records: Records, now: int) -> Decoded:
         """`now` is the wall clock."""
-        decoder = self._decoder = self._decoder or Decoder(
-            self.config, find_schemas=self._find_schemas, observer=self.observer
-        )
-        rows, letters = decoder.decode(mappings, input_id, records, now)
+        if self._decoder is None:
+            self._decoder = Decoder(self.config, find_schemas=self._find_schemas, observer=self.observer)
+        rows, letters = self._decoder.decode(mappings, input_id, records, now)
         self._places[input_id] = records.topic, records.partition
         if not self._learns:
             rows.contexts = np.empty((len(rows.impressions), 0))

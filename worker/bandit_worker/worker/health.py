@@ -91,7 +91,6 @@ class Health:
 
     def why_not_ready(self) -> str | None:
         still_s = self.clock.seconds() - self._worked_s
-        stall = next(
-            (each.text for each in self.troubles if each.kind in ("stalled", "registry-unavailable")), None
-        )
-        return self._not_ready_reason or (f"no work done for {still_s:.0f} s" if self.is_stuck else stall)
+        stalls = (each.text for each in self.troubles if each.kind in ("stalled", "registry-unavailable"))
+        reason = f"no work done for {still_s:.0f} s" if self.is_stuck else next(stalls, None)
+        return self._not_ready_reason or reason

@@ -39,10 +39,8 @@ def steepest_rise(
 
     The sums are [epoch, arm], and `shares` is how much of each epoch's reward is due.
     """
-    found = np.zeros(4)
-    if not _search(
-        shown, shares, rewards, squares, earliest, plausible, np.zeros((7, shown.shape[1])), found
-    ):
+    work, found = np.zeros((7, shown.shape[1])), np.zeros(4)
+    if not _search(shown, shares, rewards, squares, earliest, plausible, work, found):
         return None
     return Rise(int(found[0]), int(found[1]), float(found[2]), float(found[3]))
 

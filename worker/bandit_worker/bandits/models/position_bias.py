@@ -27,9 +27,8 @@ def is_significant(clicks: Floats, expected: Floats) -> bool:
     if used.sum() < 2 or not clicks[used].sum() > 0:
         return False
     alike = expected[used] * clicks[used].sum() / expected[used].sum()
-    return bool(
-        special.chdtrc(used.sum() - 1, 2 * special.rel_entr(clicks[used], alike).sum()) < _SIGNIFICANCE
-    )
+    statistic = 2 * special.rel_entr(clicks[used], alike).sum()
+    return bool(special.chdtrc(used.sum() - 1, statistic) < _SIGNIFICANCE)
 
 
 def fit_examination(exposure: Floats, clicks: Floats) -> Floats:

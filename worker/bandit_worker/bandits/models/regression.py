@@ -95,9 +95,8 @@ def ridge(quadratic: Quadratic, rewards: Floats, strength: float) -> RegressionP
 
 
 def initial_variances(size: int, scale: RewardScale) -> Floats:
-    return np.array(
-        [(scale.unit * _INTERCEPT_DEVIATION) ** 2, *[(scale.unit * _FEATURE_DEVIATION) ** 2] * (size - 1)]
-    )
+    intercept, feature = (scale.unit * _INTERCEPT_DEVIATION) ** 2, (scale.unit * _FEATURE_DEVIATION) ** 2
+    return np.array([intercept] + [feature] * (size - 1))
 
 
 def hierarchical(

@@ -21,9 +21,8 @@ def load_class(name: str) -> type[BasePolicy]:
         found = getattr(import_module(module_name, __package__), class_name, None)
     except (Exception, SystemExit) as error:
         invalidate_caches()  # so that the next try sees a file that has been added
-        is_missing = isinstance(error, ModuleNotFoundError) and name.startswith(
-            (f"{error.name}.", f"{error.name}:")
-        )
+        missing = (f"{error.name}.", f"{error.name}:") if isinstance(error, ModuleNotFoundError) else ()
+        is_missing = name.startswith(missing)
         remedy = "Install it, or add its folder to PYTHONPATH" if is_missing else "Correct the module"
         raise ConfigError(
             f"The policy {name!r} cannot be imported ({type(error).__name__}: {error}). {remedy}."

@@ -133,9 +133,8 @@ def create_app(
 
     def router(is_public: bool, default: ASGIApp) -> Router:
         # The examples name experiments, arms and features, which are not for the public.
-        document = openapi_document(
-            endpoints, bool(token), {} if is_public else examples_of(decisions.config)
-        )
+        examples = {} if is_public else examples_of(decisions.config)
+        document = openapi_document(endpoints, bool(token), examples)
         routes = [Route(each.path, each) for each in endpoints if each.is_public or not is_public]
         return Router([*routes, *description_routes(document)], default=default)
 

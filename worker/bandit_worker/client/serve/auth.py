@@ -44,8 +44,5 @@ class AuthMiddleware:
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() == b"bearer" and hmac.compare_digest(bearer, self._token):
             return self._app
-        return (
-            self._app
-            if hmac.compare_digest(headers.get(b"x-api-key", b""), self._token)
-            else self._public_app
-        )
+        has_key = hmac.compare_digest(headers.get(b"x-api-key", b""), self._token)
+        return self._app if has_key else self._public_app

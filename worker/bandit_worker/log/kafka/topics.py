@@ -43,17 +43,14 @@ class TopicPlan(NamedTuple):
 
 
 def own_topics(kafka: KafkaConfig, shards: int) -> dict[str, TopicPlan]:
-    snapshot_segments = {"segment.bytes": (8 * _MIB, *_LARGER_SEGMENTS)}
+    for_snapshots = _FREED_SOON | {"segment.bytes": (8 * _MIB, *_LARGER_SEGMENTS)}
+    for_policies = _COMPACTED_SOON | {_SIZE: (4_000_000, *_DEFAULT_SIZE[_SIZE])}
     return {
         kafka.shuffle_topic: TopicPlan(shards, _KEPT, _FREED_SOON, is_internal=True),
         kafka.evidence_topic: TopicPlan(1, _KEPT, _FREED_SOON, is_internal=True),
-        kafka.snapshots_topic: TopicPlan(
-            shards + 1, _KEPT, _FREED_SOON | snapshot_segments, is_internal=True
-        ),
+        kafka.snapshots_topic: TopicPlan(shards + 1, _KEPT, for_snapshots, is_internal=True),
         kafka.status_topic: TopicPlan(1, _COMPACTED, _COMPACTED_SOON | _DEFAULT_SIZE, is_internal=True),
-        kafka.policies_topic: TopicPlan(
-            1, _COMPACTED, _COMPACTED_SOON | {_SIZE: (4_000_000, *_DEFAULT_SIZE[_SIZE])}
-        ),
+        kafka.policies_topic: TopicPlan(1, _COMPACTED, for_policies),
         kafka.dead_letters_topic: TopicPlan(1, {}, _DEFAULT_SIZE | {"cleanup.policy": ("delete",)}),
     }
 
@@ -77,9 +74,7 @@ def create_topics(store: KafkaStore, plans: dict[str, TopicPlan], dry_run: bool 
     if not dry_run:
         _raise_refusals(missing, store.create(requests), requests)
         store.ask("start the new topics", lambda: store.admin.wait_for_topics(list(missing)))
-    dropped = {
-        key for name, plan in missing.items() for key in plan.optional.keys() - requests[name].settings
-    }
+    dropped = {key for name in missing for key in plans[name].optional.keys() - requests[name].settings}
     if not dropped:
         return []
     return [

@@ -44,9 +44,8 @@ class Evaluator:
         log, predictions = self._log, self._predictions
         results = [self._evaluate(name, each, truths.get(name)) for name, each in candidates.items()]
         ones, clicks = np.broadcast_to(1.0, len(log)), int(np.count_nonzero(log.reward))
-        as_logged = Terms(
-            log.sample_weight, log.reward, ones, ones, ones, ones, log.units
-        )  # it needs no reward model
+        # It needs no reward model.
+        as_logged = Terms(log.sample_weight, log.reward, ones, ones, ones, ones, log.units)
         if clicks < ENOUGH_CLICKS:
             few = f"The log has only {clicks} rows with a reward: too few to rank policies that are close."
             notes = [few, *notes]

@@ -68,10 +68,8 @@ def watched(result: Evaluation) -> list[list[str]]:
         for each in result.candidates
         for metric, effect in each.watched.items()
     ]
-    return rows and [
-        ["candidate", "watched", "SNIPW", "logged", "difference", "95% interval", "verdict"],
-        *rows,
-    ]
+    header = ["candidate", "watched", "SNIPW", "logged", "difference", "95% interval", "verdict"]
+    return rows and [header, *rows]
 
 
 def estimates(candidate: CandidateResult) -> list[list[str]]:

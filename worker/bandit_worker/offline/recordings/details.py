@@ -90,15 +90,12 @@ class _Impressions:
     def integers(self, path: Path) -> pl.Series:
         """Exact, where a float would round a large one."""
         tokens = self._queries.tokens(self._evaluate(path))
-        if len(absent := np.flatnonzero(tokens["kind"] != INTEGER)) == np.count_nonzero(
-            tokens["kind"] == NULL
-        ):
+        absent = np.flatnonzero(tokens["kind"] != INTEGER)
+        if len(absent) == np.count_nonzero(tokens["kind"] == NULL):
             values = pl.Series(tokens["value"].copy())
             return values.scatter(absent, None) if len(absent) else values
-        exact, rounded = (
-            each.cast(pl.Int64, strict=False) for each in (self.texts(path), self.numbers(path))
-        )
-        return exact.fill_null(rounded)
+        exact = self.texts(path).cast(pl.Int64, strict=False)
+        return exact.fill_null(self.numbers(path).cast(pl.Int64, strict=False))
 
     def texts(self, path: Path) -> pl.Series:
         texts, is_left = _texts(self._queries, self._queries.tokens(self._evaluate(path)))
@@ -145,9 +142,8 @@ class _Impressions:
         return column.scatter(is_unset.arg_true(), None)
 
     def _roots(self, rows: Ints) -> Iterable[dict[str, Any]]:
-        records, items = (
-            each[self._kept[rows]].tolist() for each in (self._events.records, self._events.items)
-        )
+        events = self._kept[rows]
+        records, items = self._events.records[events].tolist(), self._events.items[events].tolist()
         for record, item in zip(records, items, strict=True):
             yield self._chunk.parsed(record).with_item(self._mapping, item)
 
@@ -157,9 +153,8 @@ class _Impressions:
         if not len(rows := np.flatnonzero(is_left)):
             return texts
         found = (search(path, root) for root in self._roots(rows))
-        return texts.scatter(
-            rows, pl.Series([None if each is None else spell(each) for each in found], dtype=pl.String)
-        )
+        spelled = [None if each is None else spell(each) for each in found]
+        return texts.scatter(rows, pl.Series(spelled, dtype=pl.String))
 
 
 @cache
@@ -186,10 +181,8 @@ class DetailReader:
         }
         for name, is_number in features.items():
             parts = (feature_paths[name],) if name in feature_paths else ()
-            self._columns[feature_column(name)] = (
-                parts,
-                _Impressions.numbers if is_number else _Impressions.categories,
-            )
+            read = _Impressions.numbers if is_number else _Impressions.categories
+            self._columns[feature_column(name)] = (parts, read)
         if in_full:
             self._columns |= {
                 "impression_id": (paths["impression_id"], _Impressions.texts),

@@ -87,11 +87,9 @@ class RowCollector:
         clicks = credits.filter(is_watched=0).select(
             "row", pl.col("time").cast(_TIME).alias("timestamp"), "reward"
         )
-        crossovers = (
-            _sums(_with_rows(self.ledger.windows(), row_keys), "crossovers", len(frame))
-            if self._in_full
-            else None
-        )
+        crossovers = None
+        if self._in_full:
+            crossovers = _sums(_with_rows(self.ledger.windows(), row_keys), "crossovers", len(frame))
         del row_keys
 
         keys = pl.Series(list(self._names), dtype=pl.Int64).sort()
@@ -123,9 +121,8 @@ class RowCollector:
     ) -> Iterator[pl.Expr]:
         """A column for each metric, which is null where the row's experiment does not watch it."""
         codes = {name: watched_codes(each) for name, each in settings.items()}
-        for metric in dict.fromkeys(
-            name for each in self._config.experiments.values() for name in each.watch
-        ):
+        watched = (name for each in self._config.experiments.values() for name in each.watch)
+        for metric in dict.fromkeys(watched):
             watchers = {name: each[metric] for name, each in codes.items() if metric in each}
             own = credits.filter(pl.col("reward_code").is_in(set(watchers.values())))
             yield _only_in(list(watchers), _sums(own, "reward", rows)).alias(watched_column(metric))

@@ -88,9 +88,8 @@ class SortBuffer:
     def order(self, lateness: int) -> Ints:
         clicks = self._clicks.rows
         files = [self._shown.rows, *np.split(clicks, np.flatnonzero(np.diff(clicks["input_id"])) + 1)]
-        return np.argsort(
-            np.concatenate([sort_keys(each["time"], lateness) for each in files]), kind="stable"
-        )
+        keys = np.concatenate([sort_keys(each["time"], lateness) for each in files])
+        return np.argsort(keys, kind="stable")
 
     def take(self, numbers: Ints) -> dict[int, Rows]:
         """By input, with impressions and clicks apart. The invalid rows go with the first taken."""
@@ -100,11 +99,8 @@ class SortBuffer:
         invalid, self._invalid = concatenate(self._invalid, INVALID_ROW), []
         keys = self._names if len(self._names) < _FEW_ARMS else np.unique(shown["arm"]).tolist()
         names = {key: self._names[key] for key in keys}
-        taken = {
-            _SORTED_IMPRESSIONS: Rows(
-                shown, self._contexts.rows[numbers[~is_click]], names=names, invalid=invalid
-            )
-        }
+        contexts = self._contexts.rows[numbers[~is_click]]
+        taken = {_SORTED_IMPRESSIONS: Rows(shown, contexts, names=names, invalid=invalid)}
         for input_id in distinct(clicks["input_id"].copy())[0].tolist():
             own = clicks.compress(clicks["input_id"] == input_id)
             taken[input_id] = Rows(clicks=own, held_letters=letters_of(own, self._held))

@@ -39,9 +39,8 @@ def record(
 ) -> Metadata:
     """Start a recording, finish an interrupted one, or add what is new to a finished one."""
     is_new = not (folder / METADATA_FILE).exists()
-    if folder.exists() and (
-        not folder.is_dir() or (any(folder.iterdir()) and not Metadata.read(folder).topics)
-    ):
+    is_usable = folder.is_dir() and (not any(folder.iterdir()) or Metadata.read(folder).topics)
+    if folder.exists() and not is_usable:
         raise BanditError(f"{folder} is not empty, and `record` did not make it. Choose another folder.")
     with KafkaStore(config.kafka) as store:
         held = topic_spans(config, store, with_policies=True)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 import numpy as np
 import polars as pl
 
@@ -48,9 +47,7 @@ def _each(classify: Callable[[Any], int], values: Ints | Floats) -> Ints:
 
 
 def arm_names(experiment: str, arms: list[str], first_key: int = 1) -> ArmNames:
-    return ArmNames(
-        first_key + np.arange(len(arms)), msgspec.msgpack.encode([(experiment, arm) for arm in arms])
-    )
+    return ArmNames.of({key: (experiment, arm) for key, arm in enumerate(arms, first_key)})
 
 
 class AggregateFeedback:
@@ -59,9 +56,8 @@ class AggregateFeedback:
     def __init__(self, world: World, config: Config, table: str = EXPERIMENT) -> None:
         self.pipeline, self._batches = Driver(config), 0
         settings = config.experiments[table]
-        self._reward_codes = np.array(
-            [reward_code(settings), *map(watched_codes(settings).get, world.watched)]
-        )
+        watched = map(watched_codes(settings).get, world.watched)
+        self._reward_codes = np.array([reward_code(settings), *watched])
         self._level = bucket_level(round(world.window_s * SECOND))
         self._names = arm_names(EXPERIMENT, world.arms)
 

@@ -172,11 +172,8 @@ def _watched(world: World, metric: str, texts: dict[str, str], settings: Experim
 
 def _tenth(window: timedelta) -> str:
     hours = window / timedelta(hours=10)
-    return (
-        f"{hours:g}h"
-        if hours > 1 and window % timedelta(days=1) == timedelta(0)
-        else format_duration(window / 10)
-    )
+    is_whole_days = window % timedelta(days=1) == timedelta(0)
+    return f"{hours:g}h" if hours > 1 and is_whole_days else format_duration(window / 10)
 
 
 def _listed(means: dict[str, float]) -> str:

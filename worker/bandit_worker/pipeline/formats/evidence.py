@@ -122,9 +122,8 @@ class Samples(msgspec.Struct):
     @staticmethod
     def merge(parts: list["Samples"]) -> "Samples":
         parts = [each for each in parts if len(each.rows)] or parts[:1]
-        return Samples(
-            concatenate([each.rows for each in parts], SAMPLE), stack([each.values for each in parts])
-        )
+        rows = concatenate([each.rows for each in parts], SAMPLE)
+        return Samples(rows, stack([each.values for each in parts]))
 
 
 def negate_clicks(cells: Table, samples: Samples) -> None:

@@ -26,13 +26,8 @@ def as_records(message: bytes) -> list[bytes]:
     if len(message) <= MAX_KAFKA_VALUE_BYTES:
         return [message]
     name, starts = uuid4().bytes, range(0, len(message), MAX_KAFKA_VALUE_BYTES)
-    return [
-        _MARK
-        + _FRAGMENT.encode(
-            _Fragment(name, index, len(starts), message[start : start + MAX_KAFKA_VALUE_BYTES])
-        )
-        for index, start in enumerate(starts)
-    ]
+    parts = enumerate(message[start : start + MAX_KAFKA_VALUE_BYTES] for start in starts)
+    return [_MARK + _FRAGMENT.encode(_Fragment(name, index, len(starts), part)) for index, part in parts]
 
 
 class Reassembly(msgspec.Struct):

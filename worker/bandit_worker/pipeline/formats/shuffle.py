@@ -229,9 +229,8 @@ def clicks_from_version_1(clicks: Table, held: list[HeldLetter]) -> tuple[Table,
         letter = DeadLetter.model_validate_json(each.value or b"")
         value, key = letter.value.to_bytes(), letter.key.to_bytes() if letter.key else None
         records.append(HeldLetter(input_id, each.offset, value, key, letter.topic, letter.partition))
-    return _rows_from_version_1(
-        clicks, CLICK_ROW, refused_by=NEVER_NEGATIVE * (clicks["reward"] < 0)
-    ), records
+    refused_by = NEVER_NEGATIVE * (clicks["reward"] < 0)
+    return _rows_from_version_1(clicks, CLICK_ROW, refused_by=refused_by), records
 
 
 def last_clicks_from_version_1(input_ids: Ints, times: Ints) -> Table:

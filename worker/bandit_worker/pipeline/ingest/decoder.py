@@ -61,9 +61,8 @@ class _RecordDecoder:
             pieces += [(self._skipped(input_id, records.offsets[~chunk.is_claimed]), [])]
         if len(pieces) == 1:
             return pieces[0]
-        return Rows.of_same_records([rows for rows, _ in pieces]), [
-            each for _, letters in pieces for each in letters
-        ]
+        letters = [each for _, some in pieces for each in some]
+        return Rows.of_same_records([rows for rows, _ in pieces]), letters
 
     def _skipped(self, input_id: int, offsets: Ints) -> Rows:
         rows = np.empty(len(offsets), INVALID_ROW)

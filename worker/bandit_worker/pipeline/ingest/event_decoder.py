@@ -148,9 +148,8 @@ class EventDecoder:
             reasons = {index: reason for index, reason in reasons.items() if not is_early[index]}
             # The clock or the config may judge a record differently when it is read again. It must go
             # to the same shard either way, or it could be counted in two.
-            rows, letters = rejected(
-                mapping.stream, input_id, records, reasons, table["id_high"][list(reasons)]
-            )
+            id_highs = table["id_high"][list(reasons)]
+            rows, letters = rejected(mapping.stream, input_id, records, reasons, id_highs)
             rows.early, kept = early, np.flatnonzero(statuses == extract.VALID)
             table, contexts, records = table.take(kept), contexts.take(kept, axis=0), records.take(kept)
         if self._observer:
@@ -168,9 +167,8 @@ class EventDecoder:
         return int(not chunk.is_claimed[index])
 
     def _event(self, chunk: Chunk, events: Events, index: int) -> Impression | Click:
-        return chunk.parsed(events.records.item(index)).event(
-            self._mapping, self._features, events.items.item(index), self._numbers
-        )
+        record = chunk.parsed(events.records.item(index))
+        return record.event(self._mapping, self._features, events.items.item(index), self._numbers)
 
     def _early(
         self, chunk: Chunk, records: Records, events: Events, table: Table, indexes: Ints

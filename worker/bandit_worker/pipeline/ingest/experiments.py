@@ -46,19 +46,15 @@ class Experiments:
 
     @property
     def untagged(self) -> int:
-        return (
-            int(self.rules["key"].searchsorted(hash_text(self.untagged_name))) if self.untagged_name else -1
-        )
+        name = self.untagged_name
+        return int(self.rules["key"].searchsorted(hash_text(name))) if name else -1
 
     def add(self, names: Iterable[str]) -> None:
         """Give those that match a template its rule."""
         names = (name for name in (*names, self.untagged_name) if name and not is_template(name))
         tables = ((name, table_of(name, self._templates)) for name in names)
-        new = np.array(
-            [(hash_text(name), *self._templates[table].tolist()[1:]) for name, table in tables if table],
-            _RULE,
-        )
-        rules = concatenate([self.rules, new], _RULE)
+        new = [(hash_text(name), *self._templates[table].tolist()[1:]) for name, table in tables if table]
+        rules = concatenate([self.rules, np.array(new, _RULE)], _RULE)
         self.rules = take_rows(rules, np.unique(rules["key"], return_index=True)[1])
 
     def forget_old(self) -> None:

@@ -41,11 +41,9 @@ def _fold(folds: Table, character: int, size: int) -> tuple[int, int, int]:
         else:
             high = middle
     row = folds[low]
-    return (
-        (row["folded"], row["size"], row["is_space"])
-        if row["character"] == character
-        else (character, size, 0)
-    )
+    if row["character"] == character:
+        return row["folded"], row["size"], row["is_space"]
+    return character, size, 0
 
 
 @kernel

@@ -37,9 +37,8 @@ def as_json(rows: Any) -> list[bytes]:
     """One JSON object for each row. Bytes are a record's value already."""
     if isinstance(rows, Iterator):
         rows = list(rows)
-    if rows is None or (
-        isinstance(rows, list | tuple) and all(isinstance(row, dict | BaseModel | bytes) for row in rows)
-    ):
+    is_list = isinstance(rows, list | tuple)
+    if rows is None or (is_list and all(isinstance(row, dict | BaseModel | bytes) for row in rows)):
         # A frame has one type for each column, which would turn one bad value into a bad column.
         return [row if isinstance(row, bytes) else _row_json(row) for row in rows or ()]
     import polars as pl  # only here, since a running worker never needs it

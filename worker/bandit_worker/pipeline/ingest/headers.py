@@ -26,14 +26,10 @@ def decode_headers(encoded: bytes) -> list[Header]:
     if len(encoded) <= 1:
         return []
     data, spans = as_bytes(encoded), np.empty(len(encoded) * 2, np.int64)
-    count = _locate_all(data, spans)
-    parts = [
-        None if size < 0 else encoded[at : at + size] for at, size in spans[:count].reshape(-1, 2).tolist()
-    ]
-    return [
-        ((name or b"").decode(errors="replace"), value)
-        for name, value in zip(parts[::2], parts[1::2], strict=True)
-    ]
+    found = spans[: _locate_all(data, spans)].reshape(-1, 2).tolist()
+    parts = [None if size < 0 else encoded[at : at + size] for at, size in found]
+    names = [(name or b"").decode(errors="replace") for name in parts[::2]]
+    return list(zip(names, parts[1::2], strict=True))
 
 
 def header_values(headers: Slices, name: str) -> Slices:

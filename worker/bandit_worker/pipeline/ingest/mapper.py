@@ -162,13 +162,10 @@ class Mapper:
 
     def _is_column(self, field: str, path: Path) -> bool:
         is_adjusted = field == "position" and (self._mapping.each or self._mapping.first_position != 1)
-        return (
-            bool(path.keys)
-            and all(map(is_selectable, path.keys))
-            and path.keys[0] not in VIRTUAL_FIELDS
-            and not is_adjusted
-            and field not in self._shared
+        is_read = (
+            bool(path.keys) and all(map(is_selectable, path.keys)) and path.keys[0] not in VIRTUAL_FIELDS
         )
+        return is_read and not is_adjusted and field not in self._shared
 
     def _read_times(self, queries: Queries, root: Place, path: Path, tokens: Table) -> Bools:
         """Makes each an INSTANT, and returns which of them cannot be."""

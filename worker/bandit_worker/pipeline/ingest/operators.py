@@ -97,15 +97,13 @@ def _compare(comparison: int, left: Row, right: Row, text: Bytes) -> int:
     if _is_number(left) and _is_number(right):
         if not (_is_exact(left) and _is_exact(right)):
             return UNDECIDED
-        return int(
-            _compare_numbers(comparison, number_of(kind, left["value"]), number_of(other, right["value"]))
-        )
+        first, second = number_of(kind, left["value"]), number_of(other, right["value"])
+        return int(_compare_numbers(comparison, first, second))
     if comparison in (_EQ, _NE):
         if kind == other and kind in (LIST, OBJECT):
             return UNDECIDED
-        return int(
-            (kind == other and (kind == NULL or left["value"] == right["value"])) == (comparison == _EQ)
-        )
+        is_equal = kind == other and (kind == NULL or left["value"] == right["value"])
+        return int(is_equal == (comparison == _EQ))
     are_ordered = (kind == TEXT or _is_number(left)) and (other == TEXT or _is_number(right))
     return UNDECIDED if are_ordered else NO_ANSWER
 

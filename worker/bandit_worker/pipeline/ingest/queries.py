@@ -78,9 +78,8 @@ class Queries:
     @classmethod
     def planning(cls, selection: Selection) -> "Queries":
         tables: dict[Steps, Table] = defaultdict(lambda: np.empty((0, 1 << 20), TOKEN))
-        return cls(
-            selection, Document(tables, np.empty(0, np.uint8)), Records.without_kafka("", [], np.arange(0))
-        )
+        records = Records.without_kafka("", [], np.arange(0))
+        return cls(selection, Document(tables, np.empty(0, np.uint8)), records)
 
     def evaluate(self, node: Node, current: Value) -> Value:
         kind, children = node["type"], node["children"]
@@ -202,9 +201,8 @@ class Queries:
             if steps == (KEY,):
                 self._virtual[steps] = self._as_text(records.keys)
             elif len(steps) == 2 and steps[0] == HEADERS and steps[1] is not ELEMENT:
-                self._virtual[steps] = self._as_text(
-                    records.headers and header_values(records.headers, steps[1])
-                )
+                values = records.headers and header_values(records.headers, steps[1])
+                self._virtual[steps] = self._as_text(values)
             else:
                 self._virtual[steps] = make_tokens(count, UNKNOWN)
         return self._virtual[steps]

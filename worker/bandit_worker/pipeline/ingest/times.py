@@ -51,9 +51,8 @@ def read_times(tokens: Table, text: Bytes, time_format: str | None = None) -> In
     for kind in (TEXT, INTEGER, FLOAT):
         if len(rows := np.flatnonzero((times == DECLINED) & (tokens["kind"] == kind))):
             numbers = tokens["value"][rows].view(np.float64 if kind == FLOAT else np.int64)
-            times[rows] = list(
-                map(read, (texts_of(tokens[rows], text) if kind == TEXT else numbers).tolist())
-            )
+            values = texts_of(tokens[rows], text) if kind == TEXT else numbers
+            times[rows] = list(map(read, values.tolist()))
     return times
 
 
@@ -163,11 +162,8 @@ def _iso_time(data: Bytes, at: int, end: int) -> int:
         return DECLINED
     if data[at + 4] != _DASH and data[at + 4] != _SLASH:
         return DECLINED
-    if (
-        (data[at + 10] != _T and data[at + 10] != _SPACE)
-        or data[at + 13] != _COLON
-        or data[at + 16] != _COLON
-    ):
+    is_separated = data[at + 10] == _T or data[at + 10] == _SPACE
+    if not is_separated or data[at + 13] != _COLON or data[at + 16] != _COLON:
         return DECLINED
     year, month, day = _field(data, at, 4, 9999), _field(data, at + 5, 2, 12), _field(data, at + 8, 2, 31)
     hour, minute = _field(data, at + 11, 2, 23), _field(data, at + 14, 2, 59)
@@ -198,9 +194,8 @@ def _text_time(data: Bytes, value: int, size: int) -> int:
         return _iso_time(data, value, value + size)
     unit = _unit_in_nanoseconds(float(whole))
     fraction, end = _fraction(data, at, value + size, unit)
-    return (
-        _whole_unix_time(whole) + fraction if unit and at <= value + 19 and end == value + size else DECLINED
-    )
+    is_read = unit != 0 and at <= value + 19 and end == value + size
+    return _whole_unix_time(whole) + fraction if is_read else DECLINED
 
 
 @kernel

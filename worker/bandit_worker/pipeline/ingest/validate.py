@@ -83,10 +83,9 @@ class ParsedRecord:
         root, paths, fields = self.with_item(mapping, item), read_paths(mapping, features), {}
         for field, parts in paths.items():
             found = search(parts[0], root) if len(parts) == 1 else _composite(root, field, parts)
-            if found is not None and not (
-                isinstance(self.root, ZerosOmitted) and is_unset(mapping, field, found)
-            ):
-                fields[field] = _number(root, field, parts[0], found) if field in NUMBER_FIELDS else found
+            if found is None or (isinstance(self.root, ZerosOmitted) and is_unset(mapping, field, found)):
+                continue
+            fields[field] = _number(root, field, parts[0], found) if field in NUMBER_FIELDS else found
         if features and isinstance(fields.get("context", {}), dict):
             fields["context"] = {
                 name: _feature(root, name, path, name in numbers) for name, path in features.items()
@@ -97,9 +96,8 @@ class ParsedRecord:
         elif mapping.each and mapping.stream == "impressions":
             fields["position"] = item + 1
         try:
-            return EVENT_MODELS[mapping.stream].model_validate(
-                fields, context={"time_format": mapping.time_format}
-            )
+            model = EVENT_MODELS[mapping.stream]
+            return model.model_validate(fields, context={"time_format": mapping.time_format})
         except ValidationError as error:
             places = {field: " + ".join(map(str, parts)) for field, parts in paths.items()}
             names = {

@@ -118,10 +118,9 @@ class UnitJoin:
                 step.ledger.note_crossovers(memory.entries[places[crossing]], crossed[crossing])
         if INVALID in outcomes:
             origins = dict.fromkeys(rows[["input_id", "offset"]][outcomes == INVALID].tolist())
-            records = (HeldLetter(input_id, offset, None) for input_id, offset in origins)
-            step.changes.dead_letters += (
-                DueLetter("impressions", _TOO_MANY_WINDOWS, each) for each in records
-            )
+            for input_id, offset in origins:
+                record = HeldLetter(input_id, offset, None)
+                step.changes.dead_letters.append(DueLetter("impressions", _TOO_MANY_WINDOWS, record))
         if len(opening := np.flatnonzero(outcomes == ACCEPTED)):
             rows, places, contexts = rows.take(opening), places[opening], contexts.take(opening, axis=0)
             if contexts.shape[1]:
@@ -220,9 +219,8 @@ class UnitJoin:
 
 
 def _windows(step: Step) -> windows.Windows:
-    return windows.Windows(
-        step.memory.entries, step.memory.slots, step.memory.placements.table, step.watermark
-    )
+    memory = step.memory
+    return windows.Windows(memory.entries, memory.slots, memory.placements.table, step.watermark)
 
 
 def _listed(kernel: Callable[[windows.Windows, Table, Ints], int], step: Step, rows: Table) -> Ints:

@@ -79,9 +79,8 @@ class Ledger:
         credits["impression"] = impression_keys(impressions, cells["arm"])
         credits["reward_code"], credits["is_watched"] = cells["reward_code"], cells["is_watched"]
         # A success is the impression's, whichever clicks made and unmade it.
-        ids = np.where(
-            clicks["click_id"], clicks["click_id"], clicks["time"] ^ clicks["reward"].view(np.int64)
-        )
+        by_content = clicks["time"] ^ clicks["reward"].view(np.int64)
+        ids = np.where(clicks["click_id"], clicks["click_id"], by_content)
         credits["click"] = np.where(cells["reward_code"] & KIND_BITS == BERNOULLI, 0, ids)
         credits["time"] = clicks["time"]
         credits["clicks"], credits["reward"] = cells["clicks"], cells["reward"]

@@ -61,9 +61,8 @@ class JoinedSample:
 
         places, (decisions,) = np.flatnonzero(has_impression_id(self.clicks)), ledger.decisions
         # A click that only unit experiments want is no sign of how well impressions join.
-        others = config.reward_metrics.difference(
-            *(each.rewards for each in config.experiments.values() if not each.is_by_unit)
-        )
+        by_impression = (each.rewards for each in config.experiments.values() if not each.is_by_unit)
+        others = config.reward_metrics.difference(*by_impression)
         is_own = ~np.isin(self.clicks["metric"][places], list(map(metric_key, others)))
         self.by_impression = Matches(places[is_own], self.clicks["time"][places[is_own]], decisions[is_own])
 

@@ -38,9 +38,8 @@ def unit_remedy(root: Root, table: str) -> str:
 def unit_findings(decoded: DecodedSample, covered: Coverage) -> Iterator[Finding]:
     config, shown = decoded.config, decoded.rows.impressions
     rejected = decoded.readings["impressions"].rejections.commonest()
-    if not shown["unit_experiment"].any() and any(
-        "attributes by unit" in each.reason for _, each in rejected
-    ):
+    lacks_units = any("attributes by unit" in each.reason for _, each in rejected)
+    if lacks_units and not shown["unit_experiment"].any():
         yield Finding("problem", "No exposure of a unit experiment has a unit_id, so all would be rejected.")
     for name, keys in decoded.arms.items():
         settings = config.settings_for(name)
@@ -99,10 +98,7 @@ def _reach(
         and len(np.unique(exposures["unit"][exposures["time"] + window <= matches.times.max()]))
         >= _ENOUGH_UNITS
     )
-    shapes = [
-        _shapes(decoded, stream, each)
-        for stream, each in (("impressions", exposures["unit"]), ("clicks", units))
-    ]
+    shapes = [_shapes(decoded, "impressions", exposures["unit"]), _shapes(decoded, "clicks", units)]
     is_wrong = is_covered or (all(shapes) and shapes[0].isdisjoint(shapes[1]))
     yield Finding(
         "problem" if is_wrong else "note",

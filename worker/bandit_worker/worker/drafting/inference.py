@@ -221,11 +221,8 @@ def _add_unit_settings(draft: Draft, arms: list[str], clicked: FieldTable) -> Fi
     if controls and len(draft.experiments) == 1:
         draft.experiment.append(Setting("control", controls[0], "The other arms are compared with it."))
     metrics = names_at(clicked, "metric")
-    if (
-        not metrics
-        or len(metrics) > _MOST_METRICS
-        or not all(isinstance(each, str) for each in clicked.column("metric"))
-    ):
+    are_texts = all(isinstance(each, str) for each in clicked.column("metric"))
+    if not (0 < len(metrics) <= _MOST_METRICS and are_texts):
         return clicked
     goal = max(metrics, key=lambda each: vocabulary.mention(each, vocabulary.GOAL))
     others = format_names([each for each in metrics if each != goal])

@@ -66,9 +66,8 @@ class TopicFollower:
 
     def _look_up(self, name: str) -> tuple[Policy | None, Report | None]:
         policy = _parse(self._policies, name.encode(), Policy)
-        return policy if policy and policy.has_results else None, _parse(
-            self._status, report_key(name), Report
-        )
+        report = _parse(self._status, report_key(name), Report)
+        return policy if policy and policy.has_results else None, report
 
     def _refresh(self) -> None:
         clock, kafka = self._health.clock, self._config().kafka

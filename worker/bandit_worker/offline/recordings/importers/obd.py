@@ -102,9 +102,8 @@ def _convert(file: Path, rows: pl.LazyFrame, folder: Path, on_progress: OnProgre
     clicks.write_ndjson(folder / "clicks.jsonl")
 
     arms = [str(item) for item in arm.unique().sort()]
-    notes = write_config(
-        folder, "obd", arms, {name: log[name].drop_nulls().unique().to_list() for name in features}
-    )
+    values = {name: log[name].drop_nulls().unique().to_list() for name in features}
+    notes = write_config(folder, "obd", arms, values)
     decoder = Decoder(Config.from_table({"experiments": {"obd": {}}}))
     for records in read_lines(folder / "impressions.jsonl", on_progress):
         for letter in decoder.decode("impressions", 0, records, time.time_ns() // 1000)[1]:

@@ -86,9 +86,8 @@ def _for_reading(schema: Json) -> Json:
     if kind == "record":
         fields = schema["fields"]
         plain["fields"] = _VARIABLE_DECIMAL if conversion else [_field(each) for each in fields]
-    return (
-        plain | {"type": kind} | ({"logicalType": _CONVERTED, "conversion": conversion} if conversion else {})
-    )
+    converted = {"logicalType": _CONVERTED, "conversion": conversion} if conversion else {}
+    return plain | {"type": kind} | converted
 
 
 def _field(field: Json) -> Json:

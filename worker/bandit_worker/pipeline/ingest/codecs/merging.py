@@ -24,9 +24,8 @@ def merge_documents(selection: Selection, parts: Sequence[tuple[Ints, Document]]
         for number, (rows, document) in enumerate(parts):
             places = np.arange(*firsts[scope][number : number + 2]) if scope else rows
             list_starts = np.array([*(each[number] if each else 0 for each in inner), 0])
-            _move(
-                np.ascontiguousarray(document.tables[scope]), text_starts[number], list_starts, merged, places
-            )
+            tokens = np.ascontiguousarray(document.tables[scope])
+            _move(tokens, text_starts[number], list_starts, merged, places)
     omits_zeros = np.zeros(firsts[()][-1], np.bool_)
     for rows, document in parts:
         omits_zeros[rows] = False if document.omits_zeros is None else document.omits_zeros

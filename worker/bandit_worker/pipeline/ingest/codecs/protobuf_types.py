@@ -106,13 +106,10 @@ def data_type(root: Any) -> DataType:
         if not (enum := field.enum_type):
             return DataType(*_SCALARS[field.type])
         if (key := (enum.full_name, VARINT)) not in known:
-            kind = (
-                plan.NOTHING if enum.full_name == _NULL else plan.CLOSED_ENUM if enum.is_closed else plan.ENUM
-            )
+            kind = plan.CLOSED_ENUM if enum.is_closed else plan.ENUM
             numbers = sorted({each.number for each in enum.values})
-            known[key] = DataType(
-                kind, VARINT, members=[PlanMember(str(_symbol(enum, n)), None, n) for n in numbers]
-            )
+            symbols = [PlanMember(str(_symbol(enum, number)), None, number) for number in numbers]
+            known[key] = DataType(plan.NOTHING if enum.full_name == _NULL else kind, VARINT, members=symbols)
         return known[key]
 
     def of_field(field: Any) -> DataType:
@@ -122,9 +119,8 @@ def data_type(root: Any) -> DataType:
         key, value = (field.message_type.fields_by_number[number] for number in (1, 2))
         members = [PlanMember("key", of_value(key), 1), PlanMember(None, of_value(value), 2)]
         empty = _convert(value, getattr(GetMessageClass(field.message_type)(), value.name))
-        return DataType(
-            plan.MAP, members=[PlanMember(None, DataType(plan.UNION, LEN, members=members, empty=empty))]
-        )
+        entry = DataType(plan.UNION, LEN, members=members, empty=empty)
+        return DataType(plan.MAP, members=[PlanMember(None, entry)])
 
     result = of_message(root, LEN)
     for descriptor, holder in queue:  # which grows meanwhile
