@@ -49,11 +49,8 @@ def run_init(
         raise BanditError(f"{output} exists. Replace it with --force, or name another file with --output.")
     topics = {"impressions_topic": impressions_topic, "clicks_topic": clicks_topic or impressions_topic}
     connection = _connection(topics, bootstrap_servers, registry)
-    sample, now, find_schemas = (
-        _sample(connection),
-        time.time_ns() // 1000,
-        open_registry(connection.registry),
-    )
+    sample, now = _sample(connection), time.time_ns() // 1000
+    find_schemas = open_registry(connection.registry)
     unmapped = DecodedSample(connection, sample, now, find_schemas)
     seen = {topic: _records(unmapped, topic) for topic in connection.kafka.input_topics}
     impressions, clicks = (seen[topic] for topic in topics.values())
@@ -66,9 +63,8 @@ def run_init(
     while draft.doubts and not no_input and sys.stdin.isatty() and sys.stdout.isatty():
         hints = replace(hints, **_ask(draft.doubts[0]))
         draft = infer(impressions, clicks, hints)
-    drafted = Config.from_table(
-        tomllib.loads(as_toml(draft)) | {"kafka": connection.kafka}, "the drafted config"
-    )
+    table = tomllib.loads(as_toml(draft)) | {"kafka": connection.kafka}
+    drafted = Config.from_table(table, "the drafted config")
     if not draft.is_by_unit:
         decoded = DecodedSample(drafted, sample, now, find_schemas)
         draft.experiment.insert(0, fit_window(decoded.rows, decoded.joined))

@@ -51,9 +51,7 @@ class _RecordDecoder:
         payloads = self.dispatcher.open(records)  # first, since it may raise and be tried again
         queries = Queries(self._selection, payloads.read(), records)
         # One record's events are next to each other, and a chunk of parsed records would be large.
-        parsed = lru_cache(maxsize=1)(
-            lambda index: ParsedRecord(records, index, lambda *_: payloads.parse(index))
-        )
+        parsed = lru_cache(maxsize=1)(lambda index: ParsedRecord(records, index, payloads.parse))
         chunk = Chunk(input_id, queries, parsed, now, np.zeros(len(records), np.bool_))
         pieces = [each.decode(chunk) for each in self._decoders]
         if not chunk.is_claimed.all():
@@ -63,9 +61,8 @@ class _RecordDecoder:
             pieces += [(self._skipped(input_id, records.offsets[~chunk.is_claimed]), [])]
         if len(pieces) == 1:
             return pieces[0]
-        return Rows.of_same_records([rows for rows, _ in pieces]), [
-            each for _, letters in pieces for each in letters
-        ]
+        letters = [each for _, some in pieces for each in some]
+        return Rows.of_same_records([rows for rows, _ in pieces]), letters
 
     def _skipped(self, input_id: int, offsets: Ints) -> Rows:
         rows = np.empty(len(offsets), INVALID_ROW)

@@ -37,9 +37,8 @@ def as_json(rows: Any) -> list[bytes]:
     """One JSON object for each row. Bytes are a record's value already."""
     if isinstance(rows, Iterator):
         rows = list(rows)
-    if rows is None or (
-        isinstance(rows, list | tuple) and all(isinstance(row, dict | BaseModel | bytes) for row in rows)
-    ):
+    is_list = isinstance(rows, list | tuple)
+    if rows is None or (is_list and all(isinstance(row, dict | BaseModel | bytes) for row in rows)):
         # A frame has one type for each column, which would turn one bad value into a bad column.
         return [row if isinstance(row, bytes) else _row_json(row) for row in rows or ()]
     import polars as pl  # only here, since a running worker never needs it
@@ -66,9 +65,7 @@ def with_virtual_fields(records: Records) -> Records:
             pairs = dict(row.get(HEADERS) or ()).items()  # Kafka's clients give a list of pairs
         keys.append(_as_bytes(row.get(KEY)))
         headers.append(encode_headers((str(name), _as_bytes(each)) for name, each in pairs))
-    key_slices = Slices.of([each or b"" for each in keys])
-    key_slices.sizes[[each is None for each in keys]] = -1
-    return replace(records, keys=key_slices, headers=Slices.of(headers))
+    return replace(records, keys=Slices.of_nullable(keys), headers=Slices.of(headers))
 
 
 def _as_bytes(value: object) -> bytes | None:

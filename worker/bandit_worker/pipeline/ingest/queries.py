@@ -28,6 +28,7 @@ from bandit_worker.columns.tokens import (
     set_token,
 )
 from bandit_worker.config.paths import HEADERS, ITEM, KEY, Node
+from bandit_worker.pipeline.ingest import operators
 from bandit_worker.pipeline.ingest.document import (
     ELEMENT,
     Document,
@@ -38,16 +39,7 @@ from bandit_worker.pipeline.ingest.document import (
 )
 from bandit_worker.pipeline.ingest.headers import header_values
 from bandit_worker.pipeline.ingest.lists import ABSENT, UNSURE, filtered, gather, rows_at, unnest
-from bandit_worker.pipeline.ingest.operators import (
-    FALSE,
-    TRUE,
-    UNDECIDED,
-    as_answers,
-    choose,
-    compare,
-    truth,
-    unknown_where,
-)
+from bandit_worker.pipeline.ingest.operators import FALSE, TRUE, UNDECIDED, as_answers, choose, unknown_where
 from bandit_worker.pipeline.ingest.records import Records
 
 # For each kind of token.
@@ -76,8 +68,9 @@ class Queries:
 
     def __init__(self, selection: Selection, document: Document, records: Records) -> None:
         self._selection, self.tables, self.records = selection, document.tables, records
-        self._text, self._text_size = document.text, len(document.text)
-        self.omits_zeros = document.omits_zeros
+        self.text = document.text
+        """The document's, with the keys, headers and literals that have been used."""
+        self._text_size, self.omits_zeros = len(document.text), document.omits_zeros
         self._virtual: dict[Steps, Table] = {}
         self.item: Value | None = None
         """What `_item` stands for, in step with the rows that are being evaluated."""
@@ -85,14 +78,8 @@ class Queries:
     @classmethod
     def planning(cls, selection: Selection) -> "Queries":
         tables: dict[Steps, Table] = defaultdict(lambda: np.empty((0, 1 << 20), TOKEN))
-        return cls(
-            selection, Document(tables, np.empty(0, np.uint8)), Records.without_kafka("", [], np.arange(0))
-        )
-
-    @property
-    def text(self) -> Bytes:
-        """The document's, with the keys, headers and literals that have been used."""
-        return self._text
+        records = Records.without_kafka("", [], np.arange(0))
+        return cls(selection, Document(tables, np.empty(0, np.uint8)), records)
 
     def evaluate(self, node: Node, current: Value) -> Value:
         kind, children = node["type"], node["children"]
@@ -125,8 +112,8 @@ class Queries:
             return make_tokens(_length(current), UNKNOWN)
         first, *others = (self.tokens(self.evaluate(child, current)) for child in children)
         if kind == "comparator":
-            return as_answers(compare(node["value"], first, others[0], self.text))
-        answers = truth(first)
+            return as_answers(operators.compare(node["value"], first, others[0], self.text))
+        answers = operators.truth(first)
         if kind == "not_expression":
             return as_answers(np.where(answers == UNDECIDED, UNDECIDED, TRUE - answers))
         keeps_first = answers == (TRUE if kind == "or_expression" else FALSE)
@@ -172,7 +159,7 @@ class Queries:
 
     def _project(self, lists: Lists, right: Node, condition: Node | None = None) -> Lists:
         if condition:
-            lists = _keep(lists, truth(self.tokens(self.evaluate(condition, lists.elements))))
+            lists = _keep(lists, operators.truth(self.tokens(self.evaluate(condition, lists.elements))))
         elements = self.evaluate(right, lists.elements)
         return _keep(Lists(lists.heads, elements), _IS_NOT_NULL.take(self.tokens(elements)["kind"]))
 
@@ -182,7 +169,7 @@ class Queries:
             sought, answers = self.tokens(self.evaluate(arguments[1], current)), np.full(count, FALSE)
             for option in options:
                 literal = self._literal(option, count)
-                answers = np.maximum(answers, compare("eq", sought, literal, self.text))
+                answers = np.maximum(answers, operators.compare("eq", sought, literal, self.text))
             # The library takes true for 1 here, and fails to make ['a', 'b'] where `@` is null.
             is_odd = np.isin(sought["kind"], (BOOLEAN, UNKNOWN)) | (self.tokens(current)["kind"] == NULL)
             return unknown_where(is_odd, as_answers(answers))
@@ -190,7 +177,7 @@ class Queries:
             return make_tokens(count, UNKNOWN)
         first, *others = (self.tokens(self.evaluate(each, current)) for each in arguments)
         if name == "starts_with":
-            return as_answers(compare(name, first, others[0], self.text))
+            return as_answers(operators.compare(name, first, others[0], self.text))
         for other in others:
             # An argument that is not chosen may still fail the whole expression.
             first = unknown_where(other["kind"] == UNKNOWN, choose(first["kind"] != NULL, first, other))
@@ -200,7 +187,7 @@ class Queries:
         if isinstance(value, str):
             encoded = as_bytes(value.encode(errors="surrogatepass"))
             start = self._reserve_text(len(encoded))
-            self._text[start : start + len(encoded)] = encoded
+            self.text[start : start + len(encoded)] = encoded
             return make_tokens(count, TEXT, start, len(encoded))
         if isinstance(value, float):
             return make_tokens(count, FLOAT, int(np.float64(value).view(np.int64)))
@@ -214,9 +201,8 @@ class Queries:
             if steps == (KEY,):
                 self._virtual[steps] = self._as_text(records.keys)
             elif len(steps) == 2 and steps[0] == HEADERS and steps[1] is not ELEMENT:
-                self._virtual[steps] = self._as_text(
-                    records.headers and header_values(records.headers, steps[1])
-                )
+                values = records.headers and header_values(records.headers, steps[1])
+                self._virtual[steps] = self._as_text(values)
             else:
                 self._virtual[steps] = make_tokens(count, UNKNOWN)
         return self._virtual[steps]
@@ -225,13 +211,13 @@ class Queries:
         tokens = make_tokens(len(self.records), NULL)
         if values:
             start = self._reserve_text(int(values.sizes.clip(0).sum()))
-            _copy_ascii(values.data, values.starts, values.sizes, tokens, self._text, start)
+            _copy_ascii(values.data, values.starts, values.sizes, tokens, self.text, start)
         return tokens
 
     def _reserve_text(self, size: int) -> int:
         start, self._text_size = self._text_size, self._text_size + size
-        if self._text_size > len(self._text):
-            self._text = np.concatenate([self._text, np.empty(size + 4096, np.uint8)])
+        if self._text_size > len(self.text):
+            self.text = np.concatenate([self.text, np.empty(size + 4096, np.uint8)])
         return start
 
 

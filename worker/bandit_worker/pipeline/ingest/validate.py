@@ -22,7 +22,6 @@ from bandit_worker.pipeline.ingest.mapper import NUMBER_FIELDS, read_paths
 from bandit_worker.pipeline.ingest.records import Records
 from bandit_worker.pipeline.ingest.unset import ZerosOmitted, is_unset
 
-Parse = Callable[[Records, int], dict[str, Any]]
 _as_integer = TypeAdapter(int).validate_python
 
 
@@ -46,7 +45,7 @@ def _text(raw: bytes | None) -> str | None:
 class ParsedRecord:
     """One record as paths see it. Its methods raise `InvalidRecordError`."""
 
-    def __init__(self, records: Records, index: int, parse: Parse) -> None:
+    def __init__(self, records: Records, index: int, parse: Callable[[int], dict[str, Any]]) -> None:
         self._records, self._index, self._parse = records, index, parse
         self._items: dict[int, list[Any]] = {}
 
@@ -60,7 +59,7 @@ class ParsedRecord:
             ITEM: None,
         }
         try:
-            parsed = self._parse(records, index)
+            parsed = self._parse(index)
         except InvalidRecordError as error:
             return _Unreadable(virtual, str(error))
         return ZerosOmitted(parsed | virtual) if isinstance(parsed, ZerosOmitted) else parsed | virtual
@@ -84,10 +83,9 @@ class ParsedRecord:
         root, paths, fields = self.with_item(mapping, item), read_paths(mapping, features), {}
         for field, parts in paths.items():
             found = search(parts[0], root) if len(parts) == 1 else _composite(root, field, parts)
-            if found is not None and not (
-                isinstance(self.root, ZerosOmitted) and is_unset(mapping, field, found)
-            ):
-                fields[field] = _number(root, field, parts[0], found) if field in NUMBER_FIELDS else found
+            if found is None or (isinstance(self.root, ZerosOmitted) and is_unset(mapping, field, found)):
+                continue
+            fields[field] = _number(root, field, parts[0], found) if field in NUMBER_FIELDS else found
         if features and isinstance(fields.get("context", {}), dict):
             fields["context"] = {
                 name: _feature(root, name, path, name in numbers) for name, path in features.items()
@@ -98,9 +96,8 @@ class ParsedRecord:
         elif mapping.each and mapping.stream == "impressions":
             fields["position"] = item + 1
         try:
-            return EVENT_MODELS[mapping.stream].model_validate(
-                fields, context={"time_format": mapping.time_format}
-            )
+            model = EVENT_MODELS[mapping.stream]
+            return model.model_validate(fields, context={"time_format": mapping.time_format})
         except ValidationError as error:
             places = {field: " + ".join(map(str, parts)) for field, parts in paths.items()}
             names = {

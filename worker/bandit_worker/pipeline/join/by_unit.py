@@ -83,25 +83,18 @@ class UnitJoin:
             step.changes.count_clicks(clicks, before, np.where(before == WAITING, ORPHAN, before), True)
 
     def changes(self, is_whole: bool) -> UnitState:
-        journals, postponed = (
-            (self._repeats.changes(is_whole), self._clicks.changes(is_whole)),
-            self._postponed,
-        )
-        return UnitState(*journals, postponed.debt, postponed.heavy_units, postponed.rows())
+        repeats, clicks = self._repeats.changes(is_whole), self._clicks.changes(is_whole)
+        postponed = self._postponed
+        return UnitState(repeats, clicks, postponed.debt, postponed.heavy_units, postponed.rows())
 
     def _add_exposures(self, step: Step, rows: Table, contexts: Floats) -> None:
-        exposures, is_overtaking = (
-            _Exposures(rows, contexts, np.arange(0), slice(0)),
-            np.empty(len(rows), np.bool_),
-        )
+        exposures = _Exposures(rows, contexts, np.arange(0), slice(0))
+        is_overtaking = np.empty(len(rows), np.bool_)
         windows.find_overtaking(_windows(step), rows, is_overtaking)
         if is_overtaking.any():
             again = self._withdraw(step, rows.compress(is_overtaking))
-            rows, contexts = (
-                concatenate([again.rows, rows], IMPRESSION_ROW),
-                stack([again.contexts, contexts]),
-            )
-            exposures = again._replace(rows=rows, contexts=contexts)
+            rows = concatenate([again.rows, rows], IMPRESSION_ROW)
+            exposures = again._replace(rows=rows, contexts=stack([again.contexts, contexts]))
         self._admit(step, exposures)
 
     def _admit(self, step: Step, exposures: _Exposures) -> None:
@@ -125,10 +118,9 @@ class UnitJoin:
                 step.ledger.note_crossovers(memory.entries[places[crossing]], crossed[crossing])
         if INVALID in outcomes:
             origins = dict.fromkeys(rows[["input_id", "offset"]][outcomes == INVALID].tolist())
-            records = (HeldLetter(input_id, offset, None) for input_id, offset in origins)
-            step.changes.dead_letters += (
-                DueLetter("impressions", _TOO_MANY_WINDOWS, each) for each in records
-            )
+            for input_id, offset in origins:
+                record = HeldLetter(input_id, offset, None)
+                step.changes.dead_letters.append(DueLetter("impressions", _TOO_MANY_WINDOWS, record))
         if len(opening := np.flatnonzero(outcomes == ACCEPTED)):
             rows, places, contexts = rows.take(opening), places[opening], contexts.take(opening, axis=0)
             if contexts.shape[1]:
@@ -227,9 +219,8 @@ class UnitJoin:
 
 
 def _windows(step: Step) -> windows.Windows:
-    return windows.Windows(
-        step.memory.entries, step.memory.slots, step.memory.placements.table, step.watermark
-    )
+    memory = step.memory
+    return windows.Windows(memory.entries, memory.slots, memory.placements.table, step.watermark)
 
 
 def _listed(kernel: Callable[[windows.Windows, Table, Ints], int], step: Step, rows: Table) -> Ints:

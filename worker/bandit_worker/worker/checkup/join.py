@@ -61,9 +61,8 @@ class JoinedSample:
 
         places, (decisions,) = np.flatnonzero(has_impression_id(self.clicks)), ledger.decisions
         # A click that only unit experiments want is no sign of how well impressions join.
-        others = config.reward_metrics.difference(
-            *(each.rewards for each in config.experiments.values() if not each.is_by_unit)
-        )
+        by_impression = (each.rewards for each in config.experiments.values() if not each.is_by_unit)
+        others = config.reward_metrics.difference(*by_impression)
         is_own = ~np.isin(self.clicks["metric"][places], list(map(metric_key, others)))
         self.by_impression = Matches(places[is_own], self.clicks["time"][places[is_own]], decisions[is_own])
 
@@ -94,10 +93,8 @@ def _by_unit(clicks: Table, windows: Table, settings: ExperimentConfig) -> Match
     for metric, kind in settings.rewards.items():
         kinds[(clicks["metric"] == metric_key(metric)) & (clicks["unit"] != 0)] = REWARD_CODES[kind]
     clicks = clicks[places := np.flatnonzero(kinds >= 0)]
-    decisions, known = (
-        np.zeros(len(clicks), DECISION),
-        np.flatnonzero(np.isin(clicks["unit"], windows["unit"])),
-    )
+    decisions = np.zeros(len(clicks), DECISION)
+    known = np.flatnonzero(np.isin(clicks["unit"], windows["unit"]))
     # In order of unit and time, a click's window is the last one before it, if that is its own unit's.
     units = np.append(windows["unit"], clicks["unit"][known])
     order = np.lexsort((np.append(windows["time"], clicks["time"][known] + EARLY), units))

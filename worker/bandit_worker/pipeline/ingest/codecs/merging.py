@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bandit_worker.columns.kernel import Ints, Table, kernel
-from bandit_worker.columns.tokens import LIST, TEXT, TOKEN
+from bandit_worker.columns.tokens import LIST, TEXT, TOKEN, set_token
 from bandit_worker.pipeline.ingest.document import ELEMENT, Document, Selection
 
 
@@ -24,9 +24,8 @@ def merge_documents(selection: Selection, parts: Sequence[tuple[Ints, Document]]
         for number, (rows, document) in enumerate(parts):
             places = np.arange(*firsts[scope][number : number + 2]) if scope else rows
             list_starts = np.array([*(each[number] if each else 0 for each in inner), 0])
-            _move(
-                np.ascontiguousarray(document.tables[scope]), text_starts[number], list_starts, merged, places
-            )
+            tokens = np.ascontiguousarray(document.tables[scope])
+            _move(tokens, text_starts[number], list_starts, merged, places)
     omits_zeros = np.zeros(firsts[()][-1], np.bool_)
     for rows, document in parts:
         omits_zeros[rows] = False if document.omits_zeros is None else document.omits_zeros
@@ -39,8 +38,4 @@ def _move(tokens: Table, text_start: int, list_starts: Ints, merged: Table, plac
         for column in range(len(list_starts)):
             token, moved = tokens[row, column], merged[places[row], column]
             shift = text_start if token["kind"] == TEXT else list_starts[column] * (token["kind"] == LIST)
-            moved["kind"], moved["size"], moved["value"] = (
-                token["kind"],
-                token["size"],
-                token["value"] + shift,
-            )
+            set_token(moved, token["kind"], token["value"] + shift, token["size"])
