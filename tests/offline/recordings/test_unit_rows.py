@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from bandit_worker import Config
@@ -73,23 +74,31 @@ def test_a_unit_in_a_csv_file_stays_text(tmp_path):
     assert rows.rows() == [("007", False, 1), ("7", True, 0)]
 
 
-@pytest.mark.parametrize("days", [1, 7])
+@pytest.mark.parametrize(("days", "cap"), [(1, "none"), (7, "auto"), (7, 40)])
 @pytest.mark.slow
-def test_the_lines_in_the_docs_give_the_published_lifts(tmp_path, monkeypatch, days):
-    config = Config.from_table({"experiments": {"checkout": CHECKOUT | {"attribution_window": f"{days}d"}}})
+def test_the_lines_in_the_docs_give_the_published_lifts(tmp_path, monkeypatch, days, cap):
+    settings = CHECKOUT | {"attribution_window": f"{days}d", "cap": cap, "reward": "gaussian"}
+    config = Config.from_table({"experiments": {"checkout": settings}})
     impressions, clicks = shoppers(8000)
+    orders = [each for each in clicks if each["metric"] == "purchase"]
+    for order, amount in zip(orders, np.random.default_rng(0).lognormal(3, 1, len(orders)), strict=True):
+        order["reward"] = 5000 if order is orders[50] else amount
     recording(tmp_path, impressions, clicks + closers(clicks[-1]["timestamp"] + 8 * DAY))
     joined_rows(config, tmp_path).write_parquet(tmp_path / "joined.parquet")
     monkeypatch.chdir(tmp_path)
-    published = {each.metric: each.lift for each in replay(config, tmp_path).policies[0].comparisons}
+    published = {each.metric: each for each in replay(config, tmp_path).policies[0].comparisons}
+    assert (published["purchase"].cap or 5000) < 5000 or cap == "none"
     for metric, column in (("purchase", "reward"), ("refund", "watch.refund")):
         program = python_on("docs/rows.md").replace("= 7 *", f"= {days} *").replace('"reward"', repr(column))
-        exec(program, found := {})
-        assert found["lift"] == pytest.approx(published[metric], rel=1e-9)
+        exec(program.replace('"inf"', repr(published[metric].cap or "inf")), found := {})
+        assert found["lift"] == pytest.approx(published[metric].lift, rel=1e-9)
 
 
 def closers(time):
-    return [{"unit_id": -1, "metric": each, "timestamp": time} for each in ("purchase", "refund") * 200]
+    return [
+        {"unit_id": -1, "metric": each, "timestamp": time, "reward": 1}
+        for each in ("purchase", "refund") * 200
+    ]
 
 
 def test_the_experiments_of_a_template_have_its_columns(tmp_path):

@@ -115,6 +115,8 @@ class Comparison(Model):
     """Relative: 0.1 is 10% more than the control."""
     interval: tuple[float, float]
     significant: bool
+    cap: float | None = None
+    """Where both arms' counts or amounts were winsorised."""
 
 
 class Guardrail(Model):

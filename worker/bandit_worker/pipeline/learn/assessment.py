@@ -146,7 +146,7 @@ class Assessment:
         experiment = self._experiment
         found = {name: experiment.lifts(name, self._clocks(name)) for name in experiment.state.metrics}
         by_metric = {name: lifts for name, lifts in found.items() if lifts is not None}
-        return comparisons.published(experiment.state.names, order, by_metric)
+        return comparisons.published(experiment.state, self._settings, order, by_metric)
 
     def _gain(self) -> Gain | None:
         regrets, delays = self._regrets, self._delays

@@ -70,8 +70,10 @@ def apply_cap(
 
 def common_cap(sizes: Table, cap: float | Literal["auto", "none"], is_by_unit: bool) -> float:
     """One for all arms, from the rewards in each class of size."""
-    if cap != "auto" or not len(sizes):
-        return math.inf if isinstance(cap, str) else cap
+    if cap == "none" or not len(sizes):
+        return math.inf
+    if cap != "auto":
+        return cap
     counts, rewards = (sizes[field][sizes["count"] > 0] for field in ("count", "reward"))
     squares = (rewards / counts) ** 2
     return math.sqrt(_overall_squared_cap(squares, counts, _handful(squares, counts, is_by_unit)))

@@ -86,17 +86,25 @@ def fold(state: ExperimentState, settings: ExperimentConfig, clocks: EventClocks
             strata.fold(metric.strata, state.names.index(settings.control_arm or ""), closed)
 
 
+def cap_of(state: ExperimentState, settings: ExperimentConfig, name: str) -> float:
+    """Of a metric that is compared."""
+    own = state.metrics[name].strata
+    assert own is not None
+    return common_cap(own.sizes, settings.watch.get(name, settings).cap, settings.is_by_unit)
+
+
 def lifts(state: ExperimentState, settings: ExperimentConfig, name: str, clock: int) -> Floats | None:
     """[arm, (lift, low, high)] The error rate is shared out among all arms and metrics (Bonferroni)."""
     if (metric := state.metrics.get(name)) is None or metric.strata is None:
         return None
-    cap = common_cap(metric.strata.sizes, settings.watch.get(name, settings).cap, settings.is_by_unit)
     error_rate = ERROR_RATE / (len(state.metrics) * max(len(state.names) - 1, 1))
     control, window = state.names.index(settings.control_arm or ""), micros(settings.attribution_window)
-    return strata.lifts(metric.strata, control, clock, cap, window, error_rate)
+    return strata.lifts(metric.strata, control, clock, cap_of(state, settings, name), window, error_rate)
 
 
-def published(names: list[str], order: list[int], by_metric: dict[str, Floats]) -> list[Comparison]:
+def published(
+    state: ExperimentState, settings: ExperimentConfig, order: list[int], by_metric: dict[str, Floats]
+) -> list[Comparison]:
     """Those with a finite interval. If there are too many, those that are the furthest from no lift."""
     found: list[tuple[str, str, float, float, float]] = []
     for metric, table in by_metric.items():
@@ -104,12 +112,20 @@ def published(names: list[str], order: list[int], by_metric: dict[str, Floats]) 
         for at in order:
             lift, low, high = rows[at]
             if math.isfinite(lift + low + high):
-                found.append((metric, names[at], lift, low, high))
+                found.append((metric, state.names[at], lift, low, high))
     if len(found) > MAX_COMPARISONS:
         margins = np.array([max(low, -high) for *_, low, high in found])
         found = [found[at] for at in np.sort((-margins).argsort(kind="stable")[:MAX_COMPARISONS])]
+    caps = {name: cap for name in by_metric if (cap := cap_of(state, settings, name)) < math.inf}
     return [
-        Comparison(metric=metric, arm=arm, lift=lift, interval=(low, high), significant=low > 0 or high < 0)
+        Comparison(
+            metric=metric,
+            arm=arm,
+            lift=lift,
+            interval=(low, high),
+            significant=low > 0 or high < 0,
+            cap=caps.get(metric),
+        )
         for metric, arm, lift, low, high in found
     ]
 
