@@ -74,7 +74,10 @@ def store_word(data: Bytes, at: int, word: int) -> None:
 
 @inlined
 def copy_bytes(target: Bytes, to: int, source: Bytes, start: int, size: int) -> None:
-    if size > 0:
+    if 8 <= size <= 32:  # as most ids and names are, for which a call would cost more than the copy
+        for at in (0, min(8, size - 8), min(16, size - 8), size - 8):
+            store_word(target, to + at, load_word(source, start + at))
+    elif size > 0:
         target[to + size - 1], source[start + size - 1]
         _copy_bytes(target, to, source, start, size)
 

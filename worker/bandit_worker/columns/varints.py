@@ -1,5 +1,6 @@
 """Integers of seven bits to a byte, as in Kafka's records, Avro and Protobuf."""
 
+import numpy as np
 from numba.extending import register_jitable
 
 from bandit_worker.columns.kernel import Bytes, inlined
@@ -10,9 +11,11 @@ _MOST_BYTES = 10
 @inlined
 def read_varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
     """The integer's 64 bits and the next position, which is past `end` if it does not fit."""
+    if at < end and data[np.uint64(at)] < 0x80:
+        return int(np.int64(data[np.uint64(at)])), at + 1
     value = shift = 0
     while at < end and shift < 64:
-        byte = data[at]
+        byte = data[np.uint64(at)]
         value |= (byte & 0x7F) << shift
         at, shift = at + 1, shift + 7
         if byte < 0x80:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from datetime import timedelta
 from fnmatch import fnmatchcase
+from functools import cache
 
 ARCHIVE_AFTER = timedelta(days=7)
 
@@ -22,5 +23,6 @@ def table_of(experiment: str, tables: Collection[str]) -> str | None:
     return min(matching, key=lambda each: (each.count("*") - len(each), each), default=None)
 
 
+@cache
 def _escaped(template: str) -> str:
     return re.sub(r"[?[]", r"[\g<0>]", template)

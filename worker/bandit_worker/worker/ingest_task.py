@@ -180,13 +180,16 @@ class IngestTask:
             self._in_flight = {}
             self._log.member.commit(self._acknowledged, wait)
 
-    def send_round(self, least_interval_s: float) -> None:
-        """Call after `commit`. A round must not overtake a lost one, or the shards would skip its rows."""
+    def send_round(self, least_interval_s: float) -> bool:
+        """Call after `commit`. A round must not overtake a lost one, or the shards would skip its rows.
+
+        Returns whether one was sent.
+        """
         outbox, now = self._outbox, self._clock.seconds()
         is_complete = all(cursor.is_complete for cursor in outbox.cursors.values())
         is_urgent = self._fullness() >= 0.5 or (is_complete and not self._was_complete)
         if not outbox or not (is_urgent or now >= self._last_round_s + least_interval_s):
-            return
+            return False
         self._last_round_s, self._was_complete = now, is_complete
         topic = self._config.kafka.shuffle_topic
         messages = outbox.take_round(self._topics)
@@ -200,6 +203,7 @@ class IngestTask:
         self._in_flight = {
             partition: Commit(each.offset, each.watermark.to_metadata()) for partition, each in cursors
         }
+        return True
 
     def _decode_chunk(self, partition: Partition, records: Records) -> list[DeadLetter]:
         input_id, now = self._inputs[partition], self._clock.wall()

@@ -21,9 +21,9 @@ logger = logging.getLogger(__name__)
 
 # Policies are published in slices, so that the loop keeps turning however many experiments there are.
 _URGENT_SLICE_S, _OTHER_SLICE_S = 0.1, 0.04
-# Learning and the urgent policies may take four fifths of the worker's time, and the others a fifth. In a
+# Learning and the urgent policies may take nine tenths of the worker's time, and the others a fifth. In a
 # backlog all may take a twentieth, since reading on is the quickest way to a policy that is up to date.
-_REST_OVER_URGENT_WORK, _REST_OVER_OTHER_WORK, _REST_OVER_WORK_IN_BACKLOG = 0.25, 4, 19
+_REST_OVER_URGENT_WORK, _REST_OVER_OTHER_WORK, _REST_OVER_WORK_IN_BACKLOG = 0.1, 4, 19
 _LEAST_WORK_FOR_EXPERIMENT_S, _MOST_EXPERIMENTS_AT_ONCE = 0.001, 1000
 _QUIET_S = 5
 SECTION_BYTES = 4 << 20
@@ -67,6 +67,16 @@ class LearnTask:
         return self._may_go_on and (self._queue.has_urgent or self._is_catching_up)
 
     @property
+    def is_tick_due(self) -> bool:
+        is_wanted = not self._is_tick_pending and (self._is_tick_wanted or self.learner.has_news)
+        return is_wanted and (self._is_urgent or self._clock.seconds() >= self._due_s())
+
+    @property
+    def is_ticking(self) -> bool:
+        """Whether a tick is due, or on its way through the log."""
+        return self._is_tick_pending or self.is_tick_due
+
+    @property
     def is_worth_saving(self) -> bool:
         return self._saving is None and self._clock.seconds() >= self._next_save_s
 
@@ -107,18 +117,12 @@ class LearnTask:
         if self._may_go_on and self._publish_slices():
             self._publish_counts(is_tick=False)
 
-    def tick_if_due(self) -> None:
-        now_s = self._clock.seconds()
-        if (
-            self._is_tick_pending
-            or not (self._is_tick_wanted or self.learner.has_news)
-            or (now_s < self._due_s() and not self._is_urgent)
-        ):
-            return
+    def tick(self) -> None:
+        """Call when `is_tick_due`."""
         least_version = self._publisher.least_version(self._config.experiments)
         self._log.writer.send(self._evidence, EVIDENCE.encode(Tick(self._author, least_version)))
         self._is_tick_wanted, self._is_urgent, self._is_tick_pending = False, False, True
-        self._next_tick_s = now_s + self._config.publish_interval.total_seconds()
+        self._next_tick_s = self._clock.seconds() + self._config.publish_interval.total_seconds()
 
     def watch(self) -> None:
         """Publish again wherever the topics are not as this worker left them."""
@@ -191,7 +195,7 @@ class LearnTask:
             # A click waits for the next tick and then for its work, so many experiments bring that forward.
             interval_s = self._config.publish_interval.total_seconds()
             is_crowded = len(self.learner.experiments) > _MOST_EXPERIMENTS_AT_ONCE
-            next_s = self._next_tick_s - is_crowded * min(2 * self._work_s, interval_s / 2)
+            next_s = self._next_tick_s - is_crowded * interval_s / 2
             return max(next_s, rested_s) if self._was_complete else self._ticked_s
         # The last publication may have had no data to work on.
         experiments = min(len(self.learner.experiments), _MOST_EXPERIMENTS_AT_ONCE)

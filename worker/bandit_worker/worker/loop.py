@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 _REFRESH_INTERVAL_S, _PAUSED_REFRESH_INTERVAL_S = 1.0, 0.05
 _SAVE_INTERVAL_S, _FIRST_SAVE_S = 10.0, 1.0
+_TURNS_FOR_ROUND = 3  # in which it comes back from the shuffle topic
 _CONFIG_GRACE_S = 180  # Kubernetes can take two minutes to bring a ConfigMap to every pod
 
 
@@ -65,6 +66,7 @@ class Worker:
         self._lags: dict[Partition, int] = {}
         self._measured_offsets = Counter[str]()
         self._refreshed_s = self._watched_s = -float("inf")
+        self._turns_before_tick = 0
         self._announced: Configure | None = None
         self._config_in_force_s, self._pace = clock.seconds(), Pace(clock)
         self._name, self._reported, self._reported_s = uuid4().hex, list[Trouble](), 0.0
@@ -99,10 +101,10 @@ class Worker:
         ingest.commit()
         # 3. Send the next round, and run the other two stages on what has come back.
         has_more = ingest.has_more or any(each.has_more for each in fetches)
-        ingest.send_round(least_interval_s=1 if has_more else min(interval_s / 4, 1))
+        may_tick = self._send_round(ingest, fetches, has_more)
         self._join_and_learn(fetches)
         check_memory(self._config.max_memory, self._health.load.held_events)
-        self._steer_learner()
+        self._steer_learner(may_tick)
         # 4. Store one stage's state, so that the log behind it can go.
         self._save_one()
         self._health.note_work()
@@ -110,7 +112,8 @@ class Worker:
             self._health.note_batch(self._clock.seconds() - started_s)
         if not has_more:
             self._log.writer.flush()  # so that the next fetch brings it to the next stage
-        self._pace.end_turn(interval_s, has_records, has_more, may_rest=not self._has_more_to_publish())
+        is_hurried = self._learn is not None and (self._learn.has_more or self._learn.is_ticking)
+        self._pace.end_turn(interval_s, has_records, has_more, may_rest=not is_hurried)
 
     def configure(self, config: Config, revision: int) -> None:
         self._config, self._revision = config, revision
@@ -133,6 +136,20 @@ class Worker:
 
     def _has_more_to_publish(self) -> bool:
         return self._learn is not None and self._learn.has_more
+
+    def _send_round(self, ingest: IngestTask, fetches: list[Fetch], has_more: bool) -> bool:
+        """Returns whether a tick may follow. It lets a last round go ahead, whose events it then includes."""
+        if self._turns_before_tick:
+            is_back = any(each.partition in self._joins for each in fetches)
+            self._turns_before_tick = 0 if is_back else self._turns_before_tick - 1
+        elif has_more:
+            ingest.send_round(least_interval_s=1)
+        elif self._learn and self._learn.is_tick_due:
+            self._turns_before_tick = _TURNS_FOR_ROUND * ingest.send_round(least_interval_s=0)
+        else:
+            ingest.send_round(min(self._config.publish_interval.total_seconds() / 4, 1))
+            return False
+        return not self._turns_before_tick
 
     def _join_and_learn(self, fetches: list[Fetch]) -> None:
         evidence = [
@@ -222,14 +239,15 @@ class Worker:
         watermark = min((shard.watermark for shard in shards), default=NEVER)
         self._health.load = Load(lag, sum(shard.held_events for shard in shards), watermark)
 
-    def _steer_learner(self) -> None:
+    def _steer_learner(self, may_tick: bool) -> None:
         if self._learn:
             if self._clock.seconds() >= self._watched_s + _REFRESH_INTERVAL_S:
                 self._learn.watch()
                 self._settle_config(self._learn.learner.configured)
                 self._watched_s = self._clock.seconds()
             self._learn.publish_more()
-            self._learn.tick_if_due()
+            if may_tick and self._learn.is_tick_due:
+                self._learn.tick()
             self._health.last_published = self._learn.last_published if self._learn.is_current else None
 
     def _announce_config(self, revision: int) -> None:

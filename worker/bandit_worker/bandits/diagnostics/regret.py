@@ -68,13 +68,22 @@ def _spans(first: Ints, last: Ints, arms: Table) -> tuple[Ints, Floats, Bools]:
     if len(cuts) > _MOST_CUTS:
         cuts = np.unique(cuts)
     starts = np.sort(np.concatenate([first, cuts[:: 1 + len(cuts) // _MOST_CUTS]]))
-    epochs = np.searchsorted(first, starts, side="right") - 1
-    ends = last[epochs] + 1
-    ends[:-1] = np.minimum(ends[:-1], starts[1:])
-    lengths = np.maximum(ends - starts, 0)
-    middles = (starts + lengths // 2)[:, None]
-    live = (arms["first_seen"] <= middles) & (middles <= arms["served_until"])
-    return epochs, lengths / (last - first + 1)[epochs], live
+    epochs, shares = first.searchsorted(starts, side="right") - 1, np.empty(len(starts))
+    live = np.empty((len(starts), len(arms)), np.bool_)
+    _describe_spans(starts, epochs, first, last, arms, shares, live)
+    return epochs, shares, live
+
+
+@kernel
+def _describe_spans(
+    starts: Ints, epochs: Ints, first: Ints, last: Ints, arms: Table, shares: Floats, live: Bools
+) -> None:
+    for span, epoch in enumerate(epochs):
+        end = last[epoch] + 1 if span + 1 == len(starts) else min(last[epoch] + 1, starts[span + 1])
+        length = max(end - starts[span], 0)
+        shares[span] = length / (last[epoch] - first[epoch] + 1)
+        for index, arm in enumerate(arms):
+            live[span, index] = arm["first_seen"] <= starts[span] + length // 2 <= arm["served_until"]
 
 
 @kernel

@@ -12,7 +12,7 @@ from bandit_worker.bandits.models.adaptive.counts import Counts
 from bandit_worker.bandits.models.adaptive.filtering import Dynamics, Filtered, FilterInput, run_filter
 from bandit_worker.bandits.models.adaptive.prior import GammaPrior, Priors, learn_priors
 from bandit_worker.bandits.models.observations import Observations, Usual
-from bandit_worker.columns.kernel import Floats
+from bandit_worker.columns.kernel import Bools, Floats, kernel
 
 # The level has a fine grid, since what it fails to explain is blamed on the arms, which costs exploration.
 _PRIOR_WEIGHTS = {
@@ -101,19 +101,38 @@ def posterior_moments(mixture: Mixture) -> Moments:
 
     With weights w and each model's mean m and variance v: mean = Σ w m, and variance = Σ w (v + (m - mean)²).
     """
-    weights, priors, served = mixture.weights, mixture.priors, mixture.inputs.served
-    latest = np.array([(each.filtered.means[-1], each.filtered.variances[-1]) for each in mixture.models])
-    rates, variances = latest.transpose(1, 0, 2)
-    level, level_variance = rates[:, -1:], variances[:, -1:]
-    by_model = rates[:, :-1] * level
-    means, own = weights @ by_model, weights @ (variances[:, :-1] * level**2)
-    # Where models differ by a common factor, they still agree on how the arms compare.
-    factors = (by_model @ (served * means / own) / (served @ (means**2 / own)))[:, None]
-    own += weights @ (by_model - factors * means) ** 2
-    shared = weights @ (level_variance / level**2 + (factors - 1) ** 2)
-    # An arm with little data also inherits the variance of the shared prior's mean.
-    shrinkage = np.minimum(own / means**2 * priors.fixed_level.shapes, 1)
-    return Moments(means, own, (shared + shrinkage**2 * priors.mean_variances) * means**2)
+    priors, found = mixture.priors, np.zeros((3, len(mixture.inputs.served)))
+    latest = np.array([each.filtered.latest for each in mixture.models])
+    _average(mixture.weights, latest, mixture.inputs.served, priors.fixed_level.shapes, priors.mean_variances, found)
+    return Moments(found[0], found[1], found[2])
+
+
+@kernel
+def _average(
+    weights: Floats, latest: Floats, served: Bools, shapes: Floats, mean_variances: Floats, found: Floats
+) -> None:
+    """`latest` is [model, (mean, variance), arm + 1]. `found` gets the rows of `Moments`."""
+    means, own, between = found[0], found[1], found[2]
+    for model, weight in enumerate(weights):
+        for arm in range(len(served)):
+            means[arm] += weight * latest[model, 0, arm] * latest[model, 0, -1]
+            own[arm] += weight * latest[model, 1, arm] * latest[model, 0, -1] ** 2
+    shared = 0.0
+    for model, weight in enumerate(weights):
+        rates, level, products, squares = latest[model, 0], latest[model, 0, -1], 0.0, 0.0
+        for arm in range(len(served)):
+            products += served[arm] * rates[arm] * level * means[arm] / own[arm]
+            squares += served[arm] * means[arm] ** 2 / own[arm]
+        # Where models differ by a common factor, they still agree on how the arms compare.
+        factor = products / squares
+        for arm in range(len(served)):
+            between[arm] += weight * (rates[arm] * level - factor * means[arm]) ** 2
+        shared += weight * (latest[model, 1, -1] / level**2 + (factor - 1) ** 2)
+    for arm in range(len(served)):
+        own[arm] += between[arm]
+        # An arm with little data also inherits the variance of the shared prior's mean.
+        shrinkage = min(own[arm] / means[arm] ** 2 * shapes[arm], 1.0)
+        found[2, arm] = (shared + shrinkage**2 * mean_variances[arm]) * means[arm] ** 2
 
 
 def filtered_means(mixture: Mixture) -> FilteredMeans:

@@ -68,6 +68,8 @@ class Filtered(NamedTuple):
     log_evidence: float
     trends: Floats
     """[arm, (slope, its variance, its covariance with the log rate)] After the last period."""
+    latest: Floats
+    """[(mean, variance), arm + 1] Their last rows."""
 
 
 def run_filter(
@@ -78,7 +80,7 @@ def run_filter(
     tracks, sizes = np.empty((arms + 1, _MOST_HYPOTHESES, _LOG_FIT + 1)), np.zeros(arms + 1, np.int64)
     moments, trends = np.empty((2, periods + 1, arms + 1)), np.zeros((arms + 1, _COVARIANCE + 1))
     log_evidence = _filter(inputs, prior, dynamics, tracks, sizes, trends, moments, record)
-    return Filtered(moments[0], moments[1], log_evidence, trends)
+    return Filtered(moments[0], moments[1], log_evidence, trends, moments[:, -1])
 
 
 def room_for_tracks(inputs: FilterInput) -> Floats:

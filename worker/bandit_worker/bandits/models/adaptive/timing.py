@@ -5,6 +5,8 @@ than it is. The history holds no times for each arm, so they are inferred from t
 ln(the level that it met / the period's) = the slope of the log level × the mean time of its impressions.
 """
 
+import math
+
 import numpy as np
 
 from bandit_worker.columns.kernel import Floats, kernel
@@ -44,36 +46,56 @@ def _fit_margins(
 
 def timing_of(shown: Floats, levels: Floats) -> tuple[Floats, Floats]:
     """[period, arm] ln(the level met / the period's), and its standard error. Time is measured in traffic."""
-    if len(levels) < 3:
-        return np.zeros(shown.shape), np.zeros(shown.shape)
-    widths = shown.sum(axis=1) + 1e-100
-    shares, gaps, logs = shown / widths[:, None], (widths[:-1] + widths[1:]) / 2, np.log(levels)
-    moves = logs[1:] - logs[:-1]
-    slopes, sizes = moves / gaps, np.concatenate([[0], np.abs(moves), [0]])
-    swings = np.maximum(sizes[:-1], sizes[1:])
-    times, unevenness = _mean_times(shares, widths[:-1] / (2 * gaps))
-    offsets = (_limited_slopes(slopes) * widths)[:, None] * times
-    return offsets.clip(-1, 1), _TIMING_ERROR * np.minimum(swings, 3)[:, None] * unevenness
+    offsets, errors = np.zeros(shown.shape), np.zeros(shown.shape)
+    if len(levels) >= 3:
+        widths = shown.sum(axis=1) + 1e-100
+        shares, gaps, logs = shown / widths[:, None], (widths[:-1] + widths[1:]) / 2, np.log(levels)
+        _mean_times(shares, np.log(shares + _LEAST_SHARE), widths[:-1] / (2 * gaps), offsets, errors)
+        _scale_by_level(logs[1:] - logs[:-1], gaps, widths, offsets, errors)
+    return offsets, _TIMING_ERROR * errors
 
 
-def _limited_slopes(slopes: Floats) -> Floats:
-    """[period] From the slopes between periods, and 0 beside a jump (van Leer's MC limiter, 1977)."""
-    padded = np.concatenate([slopes[1:2], slopes, slopes[-2:-1]])
-    before, after = padded[:-1], padded[1:]
-    limit = 2 * np.minimum(np.abs(before), np.abs(after)) * (before * after > 0)
-    return np.asarray(np.maximum(np.minimum((before + after) / 2, limit), -limit))
-
-
-def _mean_times(shares: Floats, boundaries: Floats) -> tuple[Floats, Floats]:
+@kernel
+def _mean_times(shares: Floats, logs: Floats, boundaries: Floats, times: Floats, unevenness: Floats) -> None:
     """[period, arm] When its impressions came, from -1/2 to 1/2 of the period, and how unevenly, from 0 to 1.
 
     `boundaries` is where each period ends, from its middle to the next one's. An arm's share is taken to
     change exponentially, from an even split at the start. If it grows by e^b, the mean is near tanh(b/6)/2.
     """
-    logs, at_start = np.log(shares + _LEAST_SHARE), shares[:1] > 0
-    even = np.log(at_start / max(int(at_start.sum()), 1) + _LEAST_SHARE)
-    edges = np.concatenate([even, logs[:-1] + boundaries[:, None] * (logs[1:] - logs[:-1]), logs[-1:]])
-    times = np.tanh((edges[1:] - edges[:-1]) / 6) / 2
-    # An arm that holds its share, or has nearly all the traffic, meets the level of the period.
-    unevenness = np.tanh(_UNEVENNESS * (np.abs(edges[1:] - logs) + np.abs(logs - edges[:-1]))) * (1 - shares)
-    return times - (times * shares).sum(axis=1, keepdims=True), unevenness
+    periods, arms = shares.shape
+    at_start = 0
+    for share in shares[0]:
+        at_start += share > 0
+    for arm in range(arms):
+        start = math.log((shares[0, arm] > 0) / max(at_start, 1) + _LEAST_SHARE)
+        for period in range(periods):
+            end = middle = logs[period, arm]
+            if period + 1 < periods:
+                end += boundaries[period] * (logs[period + 1, arm] - middle)
+            times[period, arm] = math.tanh((end - start) / 6) / 2
+            # An arm that holds its share, or has nearly all the traffic, meets the level of the period.
+            change, start = abs(end - middle) + abs(middle - start), end
+            unevenness[period, arm] = math.tanh(_UNEVENNESS * change) * (1 - shares[period, arm])
+    for period in range(periods):
+        mean = 0.0
+        for arm in range(arms):
+            mean += times[period, arm] * shares[period, arm]
+        for arm in range(arms):
+            times[period, arm] -= mean
+
+
+@kernel
+def _scale_by_level(moves: Floats, gaps: Floats, widths: Floats, times: Floats, unevenness: Floats) -> None:
+    """Multiplies times by the log level's slope, and unevenness by its swing. `moves` are between periods.
+
+    The slope is 0 beside a jump (van Leer's MC limiter, 1977).
+    """
+    for period in range(len(widths)):
+        last, following = period - 1 if period else 1, period if period < len(moves) else period - 2
+        before, after = moves[last] / gaps[last], moves[following] / gaps[following]
+        limit = 2 * min(abs(before), abs(after)) * (before * after > 0)
+        slope = max(min((before + after) / 2, limit), -limit)
+        swing = max(abs(moves[max(period - 1, 0)]), abs(moves[min(period, len(moves) - 1)]))
+        for arm in range(times.shape[1]):
+            times[period, arm] = max(min(slope * widths[period] * times[period, arm], 1.0), -1.0)
+            unevenness[period, arm] *= min(swing, 3.0)

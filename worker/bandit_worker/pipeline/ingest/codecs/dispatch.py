@@ -48,11 +48,11 @@ class Payloads:
         codecs = {number: each for number, each in enumerate(self._codecs) if not isinstance(each, str)}
         if choices is None:
             return codecs[0].read(records)
+        if (choices == choices[0]).all() and choices[0] in codecs:
+            return codecs[choices[0]].read(records)
         # JSON's codec declines those that have none, so the slow path gives their reason.
         readers = np.array([number * (number in codecs) for number in range(len(self._codecs))])[choices]
         used = np.flatnonzero(np.bincount(readers)).tolist()
-        if len(used) == 1:
-            return codecs[used[0]].read(records)
         groups = ((codecs[number], np.flatnonzero(readers == number)) for number in used)
         return merge_documents(
             self._selection, [(rows, each.read(records.take(rows))) for each, rows in groups]

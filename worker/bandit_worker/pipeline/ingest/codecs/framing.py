@@ -67,7 +67,7 @@ class Frames:
     def groups(self, rows: Ints) -> list[Frame]:
         """Of framed records, the likeliest first: invented ids seldom repeat, and real ones are small."""
         found = sorted(
-            _groups(self._keys[rows], rows), key=lambda each: (-len(each), abs(self._keys[each[0]]))
+            _groups(self._keys[self._index(rows)], rows), key=lambda each: (-len(each), abs(self._keys[each[0]]))
         )
         return list(map(self._frame, found))
 
@@ -75,14 +75,14 @@ class Frames:
         """Splits Protobuf records by their message, the commonest first. None is a damaged one."""
         if frame.message is not None:
             return [(frame.rows, frame.message)]
-        payloads = self.payloads().take(frame.rows)
+        payloads = self.payloads().take(index := self._index(frame.rows))
         keys, sizes = np.empty((2, len(payloads)), np.int64)
         _find_messages(payloads.data, payloads.starts, payloads.sizes, keys, sizes)
-        self.sizes[frame.rows] += sizes
+        self.sizes[index] += sizes
         groups = sorted(_groups(keys, np.arange(len(keys))), key=len, reverse=True)
         examples = ((keys[each[0]], payloads[each[0]][: sizes[each[0]]]) for each in groups)
         messages = (raw[3:].decode() if key & 1 else _path(raw) if raw else None for key, raw in examples)
-        return [(frame.rows[each], message) for each, message in zip(groups, messages, strict=True)]
+        return [(frame.rows[each] if len(groups) > 1 else frame.rows, message) for each, message in zip(groups, messages, strict=True)]
 
     def payloads(self) -> Slices:
         values = self._values
@@ -90,6 +90,10 @@ class Frames:
 
     def starts_as_json(self, row: int) -> bool:
         return self._values[row].startswith(b'{"', self.sizes.item(row))
+
+    def _index(self, rows: Ints) -> Ints | slice:
+        """Rows are in order and are mostly all of them, which then need not be gathered."""
+        return slice(None) if len(rows) == len(self._values) else rows
 
     def _find_headers(self, headers: Slices) -> None:
         keys, is_unframed_json = np.zeros_like(self._keys), self.is_json & ~self.is_framed
@@ -151,13 +155,11 @@ def _looks_like_json(data: Bytes, start: int, end: int) -> bool:
 
 @kernel
 def _are_plain_json(data: Bytes, starts: Ints, sizes: Ints) -> bool:
-    differences = 0
     for index in range(len(starts)):
         start, size = starts[index], sizes[index]
-        if size < 2:
+        if size < 2 or data[start] ^ _OPEN | data[start + 1] ^ _QUOTE | data[start + size - 1] ^ _CLOSE:
             return False
-        differences |= data[start] ^ _OPEN | data[start + 1] ^ _QUOTE | data[start + size - 1] ^ _CLOSE
-    return not differences
+    return True
 
 
 @kernel
