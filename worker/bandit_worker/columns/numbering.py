@@ -45,16 +45,17 @@ def distinct(keys: Ints) -> tuple[Ints, Ints]:
 @kernel
 def _number(known: Ints, slots: Table, count: int, keys: Ints, numbers: Ints, start: int) -> tuple[int, int]:
     """Stops when `known` is full. Returns how far it got, and the new count."""
-    mask = len(slots) - 1
+    mask = np.uint64(len(slots) - 1)
     for index in range(start, len(keys)):
-        slot = scramble(keys[index]) & mask
-        while slots[slot] and known[slots[slot] - 1] != keys[index]:
-            slot = (slot + 1) & mask
+        key = keys[np.uint64(index)]
+        slot = np.uint64(scramble(key)) & mask
+        while slots[slot] and known[np.uint32(slots[slot] - 1)] != key:
+            slot = (slot + np.uint64(1)) & mask
         if not slots[slot]:
             if count == len(known):
                 return index, count
-            known[count] = keys[index]
+            known[count] = key
             count += 1
             slots[slot] = count
-        numbers[index] = slots[slot] - 1
+        numbers[np.uint64(index)] = slots[slot] - 1
     return len(keys), count

@@ -8,6 +8,7 @@ import numpy as np
 from bandit_worker.columns.kernel import BLOCK_ROWS, Bytes, Ints, as_bytes, kernel
 from bandit_worker.columns.memory import load_word, store_word
 
+_ROWS_AS_ONE = 16
 _PADDING = 8  # values are moved as whole words
 
 
@@ -16,7 +17,8 @@ def pack(matrix: Ints) -> memoryview:
     if not len(matrix):  # as most of a message's tables are
         return memoryview(bytes(16 * matrix.shape[1] + _PADDING))
     frame = np.zeros((2, matrix.shape[1]), np.int64)
-    row_bytes = _measure(matrix, frame)
+    extremes = np.empty((2, _ROWS_AS_ONE * matrix.shape[1]), np.int64)
+    row_bytes = _measure(matrix.ravel(), extremes[0], extremes[1], frame)
     packed = np.empty(frame.nbytes + len(matrix) * row_bytes + _PADDING, np.uint8)
     _pack(matrix, frame, np.empty(matrix.shape[1], np.int64), packed)
     return packed.data
@@ -34,20 +36,20 @@ def unpack(data: bytes, rows: int, columns: int) -> Ints:
 
 
 @kernel
-def _measure(matrix: Ints, frame: Ints) -> int:
-    """Returns the size of a packed row."""
-    for start in range(0, len(matrix), BLOCK_ROWS):
-        block = matrix[start : start + BLOCK_ROWS]
-        for column in range(matrix.shape[1]):
-            least, most = (
-                (frame[0, column], frame[1, column]) if start else (block[0, column], block[0, column])
-            )
-            for row in range(len(block)):
-                least, most = min(least, block[row, column]), max(most, block[row, column])
-            frame[0, column], frame[1, column] = least, most
+def _measure(values: Ints, least: Ints, most: Ints, frame: Ints) -> int:
+    """Returns the size of a packed row. It takes several rows as one, which vector instructions can fill."""
+    columns = frame.shape[1]
+    for at in range(len(least)):
+        least[at] = most[at] = values[at % columns]
+    for start in range(0, len(values), len(least)):
+        some = values[start : start + len(least)]
+        for at in range(len(some)):
+            least[at], most[at] = min(least[at], some[at]), max(most[at], some[at])
     row_bytes = 0
-    for column in range(matrix.shape[1]):
-        span, width = frame[1, column] - frame[0, column], 0
+    for column in range(columns):
+        for at in range(column, len(least), columns):
+            least[column], most[column] = min(least[column], least[at]), max(most[column], most[at])
+        frame[0, column], span, width = least[column], most[column] - least[column], 0
         while width < 8 and span >> (8 * width):
             width += 1
         frame[1, column] = width

@@ -100,7 +100,12 @@ def _find(
     """A row that is found leaves its chain until the end, so that repeated ids do not meet it again."""
     count, mask = 0, len(heads) - 1
     for word in range(0, len(ids), stride):
-        prefetch(heads, ids[min(word + LOOK_AHEAD * stride, len(ids) - stride)] >> 16 & mask)
+        # First the bucket, and once that is in the cache, its first row.
+        prefetch(heads, ids[min(word + 2 * LOOK_AHEAD * stride, len(ids) - stride)] >> 16 & mask)
+        soon = max(heads[ids[min(word + LOOK_AHEAD * stride, len(ids) - stride)] >> 16 & mask], 0)
+        prefetch(held, soon * width)
+        prefetch(times, soon)
+        prefetch(links, soon)
         bucket, previous = ids[word] >> 16 & mask, -1
         at = heads[bucket]
         while at >= 0:

@@ -101,7 +101,7 @@ class Memory:
 
     def has_units(self, coming: Ints) -> bool:
         """Makes room for them when the first one comes."""
-        if not len(self.units) and coming.any():
+        if not len(self.units) and np.count_nonzero(coming):
             self.units = np.zeros(len(self.entries), np.int32)
         return len(self.units) > 0
 

@@ -103,7 +103,14 @@ def posterior_moments(mixture: Mixture) -> Moments:
     """
     priors, found = mixture.priors, np.zeros((3, len(mixture.inputs.served)))
     latest = np.array([each.filtered.latest for each in mixture.models])
-    _average(mixture.weights, latest, mixture.inputs.served, priors.fixed_level.shapes, priors.mean_variances, found)
+    _average(
+        mixture.weights,
+        latest,
+        mixture.inputs.served,
+        priors.fixed_level.shapes,
+        priors.mean_variances,
+        found,
+    )
     return Moments(found[0], found[1], found[2])
 
 

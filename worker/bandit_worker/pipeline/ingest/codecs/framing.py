@@ -67,7 +67,8 @@ class Frames:
     def groups(self, rows: Ints) -> list[Frame]:
         """Of framed records, the likeliest first: invented ids seldom repeat, and real ones are small."""
         found = sorted(
-            _groups(self._keys[self._index(rows)], rows), key=lambda each: (-len(each), abs(self._keys[each[0]]))
+            _groups(self._keys[self._index(rows)], rows),
+            key=lambda each: (-len(each), abs(self._keys[each[0]])),
         )
         return list(map(self._frame, found))
 
@@ -82,7 +83,10 @@ class Frames:
         groups = sorted(_groups(keys, np.arange(len(keys))), key=len, reverse=True)
         examples = ((keys[each[0]], payloads[each[0]][: sizes[each[0]]]) for each in groups)
         messages = (raw[3:].decode() if key & 1 else _path(raw) if raw else None for key, raw in examples)
-        return [(frame.rows[each] if len(groups) > 1 else frame.rows, message) for each, message in zip(groups, messages, strict=True)]
+        return [
+            (frame.rows[each] if len(groups) > 1 else frame.rows, message)
+            for each, message in zip(groups, messages, strict=True)
+        ]
 
     def payloads(self) -> Slices:
         values = self._values
