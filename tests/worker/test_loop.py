@@ -1,6 +1,7 @@
 """Single behaviours of the loop, on the in-memory log."""
 
 from datetime import timedelta
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -61,6 +62,18 @@ def test_the_end_of_a_backlog_is_published_without_waiting_for_the_interval():
     world.drain()
     assert world.seconds < 3600
     assert world.published()[-1]["arms"][0]["impressions"] == 3000
+
+
+def test_a_policy_includes_what_was_read_just_before_it_was_due():
+    world = World(0, config_with().model_copy(update={"publish_interval": timedelta(minutes=1)}), shards=2)
+    world.cluster.rng = SimpleNamespace(choice=max, random=lambda: 0, shuffle=list.sort)  # no fetch is short
+    worker = world.start().worker
+    for number, wait_s in enumerate([100, 100, 5, 100]):
+        world.produce([Send(0, "impressions", {"impression_id": number, "arm": "a", "timestamp": START}, 0)])
+        world.seconds += wait_s
+        for _ in range(10):
+            worker.turn()
+    assert [each["arms"][0]["impressions"] for each in world.published()][-2:] == [2, 4]
 
 
 @pytest.mark.slow

@@ -82,11 +82,10 @@ class Worker:
         ingest, interval_s = self._ingest, self._config.publish_interval.total_seconds()
         ahead = ingest.too_far_ahead()
         self._log.member.pause_only(ahead | ingest.unwanted())
-        fetches = self._log.member.poll(
-            0
-            if ingest.has_more or self._has_more_to_publish()
-            else self._pace.poll_timeout_s(interval_s, bool(ahead) or ingest.awaits_schemas)
-        )
+        is_tick_next = self._learn is not None and self._learn.is_tick_due and not self._turns_before_tick
+        timeout_s = self._pace.poll_timeout_s(interval_s, bool(ahead) or ingest.awaits_schemas)
+        has_work = ingest.has_more or is_tick_next or (self._learn is not None and self._learn.has_more)
+        fetches = self._log.member.poll(0 if has_work else timeout_s)
         started_s, has_records = self._clock.seconds(), bool(fetches) or ingest.has_more
 
         # 1. Decode new input while the last turn's messages are in flight.
@@ -133,9 +132,6 @@ class Worker:
 
     def _stateful(self) -> dict[Partition, JoinTask | LearnTask]:
         return {**self._joins, **({self._evidence: self._learn} if self._learn else {})}
-
-    def _has_more_to_publish(self) -> bool:
-        return self._learn is not None and self._learn.has_more
 
     def _send_round(self, ingest: IngestTask, fetches: list[Fetch], has_more: bool) -> bool:
         """Returns whether a tick may follow. It lets a last round go ahead, whose events it then includes."""
