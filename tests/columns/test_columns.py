@@ -1,3 +1,5 @@
+from itertools import product
+
 import mmh3
 import numpy as np
 from hypothesis import given
@@ -7,6 +9,7 @@ from hypothesis.extra.numpy import arrays
 from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, Splitter, combine
 from bandit_worker.columns.hashing import hash_bytes
 from bandit_worker.columns.kernel import as_bytes, table_type
+from bandit_worker.columns.memory import copy_bytes, is_ascii
 from bandit_worker.columns.numbering import Numbering
 from bandit_worker.columns.packing import pack, unpack
 from bandit_worker.columns.slices import runs
@@ -57,3 +60,17 @@ def test_runs_fill_up_to_either_limit_and_an_oversized_item_stands_alone():
     sizes = np.array([4, 6, 1, 25, 1, 1, 1, 1])
     found = [sizes[run].tolist() for run in runs(sizes, most_bytes=10, most_items=3)]
     assert found == [[4, 6], [1], [25], [1, 1, 1], [1]]
+
+
+def test_texts_of_every_short_length_are_copied_and_checked_within_their_bounds():
+    for start, size in product(range(10), range(45)):
+        source = np.full(start + size + 3, 0xFF, np.uint8)
+        source[start : start + size] = np.arange(size) + 1
+        target = np.zeros(size + 4, np.uint8)
+        copy_bytes(target, 2, source, start, size)
+        assert target.tolist() == [0, 0, *range(1, size + 1), 0, 0]
+        assert is_ascii(source, start, start + size)
+        for at in range(start, start + size):
+            source[at] ^= 0x80
+            assert not is_ascii(source, start, start + size)
+            source[at] ^= 0x80

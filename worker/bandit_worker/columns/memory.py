@@ -74,8 +74,8 @@ def store_word(data: Bytes, at: int, word: int) -> None:
 
 @inlined
 def copy_bytes(target: Bytes, to: int, source: Bytes, start: int, size: int) -> None:
-    if 8 <= size <= 32:  # as most ids and names are, for which a call would cost more than the copy
-        for at in (0, min(8, size - 8), min(16, size - 8), size - 8):
+    if 8 <= size <= 40:  # as most ids and names are, for which a call would cost more than the copy
+        for at in (0, min(8, size - 8), min(16, size - 8), min(24, size - 8), size - 8):
             store_word(target, to + at, load_word(source, start + at))
     elif size > 0:
         target[to + size - 1], source[start + size - 1]
@@ -105,7 +105,9 @@ def sign_extend(value: int, size: int) -> int:
 @inlined
 def is_ascii(data: Bytes, start: int, end: int) -> bool:
     bits = 0
-    if end - start >= 8:
+    if 0 < end - start < 8 <= end:  # one load, of which the bytes before the start are shifted out
+        bits = load_word(data, end - 8) & -1 << 8 * (8 - end + start)
+    elif end - start >= 8:
         bits = load_word(data, end - 8)
         for at in range(start, end - 8, 8):
             bits |= load_word(data, at)

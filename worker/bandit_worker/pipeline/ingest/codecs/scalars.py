@@ -19,6 +19,7 @@ from bandit_worker.pipeline.ingest.codecs.plan import (
     FLOAT32,
     FLOAT64,
     INT32,
+    INT64,
     NANOSECONDS,
     NOTHING,
     SINT32,
@@ -92,7 +93,9 @@ def write_scalar(
 ) -> None:
     """`value` is a number's bits, or else how many bytes before `end` it has."""
     kind = node["kind"]
-    if kind in (STRING, BINARY, UUID):
+    if kind == INT64:
+        set_token(token, INTEGER, value, 0)
+    elif kind in (STRING, BINARY, UUID):
         at, size = output.text_end[0], value
         if kind == STRING:
             copy_bytes(output.text, at, data, end - size, size)
