@@ -1,8 +1,11 @@
 import gc
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from kafka import KafkaAdminClient, KafkaConsumer
+from kafka.net.transport import KafkaTCPTransport
 
 from bandit_worker.config.kafka import KafkaConfig
 from bandit_worker.core.errors import LogError
@@ -33,3 +36,23 @@ def test_threads_whose_failed_connections_overlap_keep_none_of_the_earlier_ones(
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(keep_trying, range(3)))
     assert held[0] - before <= 9  # of about 30
+
+
+@pytest.mark.parametrize("client_type", [KafkaAdminClient, KafkaConsumer])
+def test_no_thread_may_still_be_reading_when_a_client_closes_its_sockets(client_type, deploy, monkeypatch):
+    kafka, others, close = deploy().kafka, [], KafkaTCPTransport._close
+    before = set(threading.enumerate())
+    client = clients.connect(client_type, kafka)
+    client.list_topics() if client_type is KafkaAdminClient else client.topics()
+    own, closer = set(threading.enumerate()) - before, threading.current_thread()
+
+    def note_and_close(transport, error=None):
+        if threading.current_thread() is closer:
+            others.append([each.name for each in own if each.is_alive()])
+        close(transport, error)
+
+    monkeypatch.setattr(KafkaTCPTransport, "_close", note_and_close)
+    client.close()
+    assert own
+    assert others
+    assert not any(others)

@@ -14,13 +14,21 @@ _FAILURES_PER_COLLECTION = 100
 _failures = count(1)
 
 
+class _Network(KafkaNetClient):  # type: ignore[misc]
+    def close(self, node_id: int | None = None) -> None:
+        """The library closes the sockets while its I/O thread may be reading them, and stops that after."""
+        if node_id is None:
+            self._net.stop()
+        super().close(node_id)
+
+
 @contextmanager
 def closed_on_failure() -> Iterator[Any]:
     """Gives a value for the option `kafka_client`. A constructor that raises does not close what it made."""
     made = []
 
     def make(**options: Any) -> KafkaNetClient:
-        made.append(KafkaNetClient(**options))
+        made.append(_Network(**options))
         return made[-1]
 
     try:
