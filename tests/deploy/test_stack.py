@@ -18,9 +18,10 @@ from tests.support.prometheus import CHOICES, DASHBOARD, PANELS, Prometheus, fil
 from tests.support.traffic import Send
 
 SPANS = {"step_s": 1, "scrape_s": 2, "range_s": 300}
-# The workers declare these, but the stack has no trouble, features or units.
+# The workers declare these, but the stack has no trouble, features, units or frozen experiment.
 ABSENT = {
     "bandit_trouble",
+    "bandit_frozen_seconds",
     "bandit_rate_jump",
     "bandit_unusable_feature_ratio",
     "bandit_arm_stopped",
