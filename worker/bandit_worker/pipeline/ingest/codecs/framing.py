@@ -66,10 +66,8 @@ class Frames:
 
     def groups(self, rows: Ints) -> list[Frame]:
         """Of framed records, the likeliest first: invented ids seldom repeat, and real ones are small."""
-        found = sorted(
-            _groups(self._keys[self._index(rows)], rows),
-            key=lambda each: (-len(each), abs(self._keys[each[0]])),
-        )
+        found = _groups(self._keys[self._index(rows)], rows)
+        found.sort(key=lambda each: (-len(each), abs(self._keys[each[0]])))
         return list(map(self._frame, found))
 
     def messages(self, frame: Frame) -> list[tuple[Ints, Message | None]]:
