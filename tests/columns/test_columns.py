@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 from bandit_worker.columns.grouping import GREATEST, LEAST, SUM, SUM_FLOATS, Splitter, combine
 from bandit_worker.columns.hashing import hash_bytes
 from bandit_worker.columns.kernel import as_bytes, table_type
-from bandit_worker.columns.memory import copy_bytes, is_ascii
+from bandit_worker.columns.memory import copy_bytes, is_ascii, same_bytes
 from bandit_worker.columns.numbering import Numbering
 from bandit_worker.columns.packing import pack, unpack
 from bandit_worker.columns.slices import runs
@@ -74,3 +74,14 @@ def test_texts_of_every_short_length_are_copied_and_checked_within_their_bounds(
             source[at] ^= 0x80
             assert not is_ascii(source, start, start + size)
             source[at] ^= 0x80
+
+
+def test_bytes_are_compared_alike_at_every_size_and_distance_from_the_end():
+    text = bytes(range(1, 30))
+    for size, spare in product(range(20), range(10)):
+        one = as_bytes(b"x" + text[:size] + b"y" * spare)
+        for changed in range(size + 1):  # the last is past the end, so it does not count
+            other = bytearray(text[: size + 1])
+            other[changed] ^= 0x80
+            for tail in (0, 9):
+                assert same_bytes(one, 1, as_bytes(bytes(other + b"z" * tail)), 0, size) == (changed == size)

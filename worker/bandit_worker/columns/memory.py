@@ -120,6 +120,11 @@ def is_ascii(data: Bytes, start: int, end: int) -> bool:
 @inlined
 def same_bytes(data: Bytes, start: int, other: Bytes, other_start: int, size: int) -> bool:
     at = 0
+    while at + 8 <= size and load_word(data, start + at) == load_word(other, other_start + at):
+        at += 8
+    if at + 8 > size and start + at + 8 <= len(data) and other_start + at + 8 <= len(other):
+        difference = load_word(data, start + at) ^ load_word(other, other_start + at)
+        return not difference & (1 << 8 * (size - at)) - 1
     while at < size and data[start + at] == other[other_start + at]:
         at += 1
     return at == size

@@ -64,6 +64,7 @@ class SlotReader:
 def _read(lists: Table, routes: Ints, table: TokenTable, text: Bytes, text_end: int) -> tuple[Table, int]:
     first = len(table.tokens)
     tokens = table.add(_count_elements(lists))
+    tokens.view(np.uint8).fill(NULL)
     known = np.array([*map(id, _KNOWN_OBJECTS), 0])  # one more word takes the API's second results
     return tokens, _read_lists(lists, first, routes, known, tokens, text, text_end)
 
@@ -138,10 +139,7 @@ _copy = _function("memcpy", _word, _word, _word, _word)
 
 @inlined
 def _read_token(address: int, known: Ints, token: Row, text: Bytes, at: int) -> int:
-    """Fill in the token. A string is copied to `text` at `at`; returns where it ends."""
-    token["kind"], token["value"], token["size"] = NULL, 0, 0
-    if address == known[_NONE]:
-        return at
+    """Fills in a null token. A string is copied to `text` at `at`; returns where it ends."""
     kind, result = _word_at(address + _TYPE_AT), known[_RESULT:].ctypes.data
     if kind == known[_STR]:
         start = _as_utf8(address, result)
@@ -150,7 +148,7 @@ def _read_token(address: int, known: Ints, token: Row, text: Bytes, at: int) -> 
             token["kind"] = UNKNOWN
             return at
         token["kind"], token["value"], token["size"] = TEXT, at, known[_RESULT]
-        _copy(text[at:].ctypes.data, start, known[_RESULT])
+        _copy(text.ctypes.data + at, start, known[_RESULT])
         return int(at + known[_RESULT])
     if kind == known[_INT]:
         known[_RESULT] = 0
@@ -183,21 +181,20 @@ def _count_elements(lists: Table) -> int:
 def _read_lists(
     lists: Table, first: int, routes: Ints, known: Ints, tokens: Table, text: Bytes, at: int
 ) -> int:
-    row = 0
+    row, none = 0, known[_NONE]
     for token in lists:
         if token["kind"] != LIST:
             continue
         items, token["value"] = token["value"], first + row
         for index in range(token["size"]):
-            item = _list_item(items, index)
+            item, own = _list_item(items, index), tokens[row]
             for leaf in range(len(routes)):
-                address, depth = item, 0
-                while routes[leaf, depth]:
-                    if _word_at(address + _TYPE_AT) != routes[leaf, depth]:
-                        address = known[_NONE]
-                        break
-                    address, depth = _word_at(address + routes[leaf, depth + 1]), depth + 2
-                at = _read_token(address, known, tokens[row, leaf], text, at)
-            _read_token(known[_NONE], known, tokens[row, len(routes)], text, at)
+                address, step, route = item, np.uint64(0), routes[leaf]
+                while address != none and route[step]:
+                    is_expected = _word_at(address + _TYPE_AT) == route[step]
+                    address = _word_at(address + route[step + np.uint64(1)]) if is_expected else none
+                    step += np.uint64(2)
+                if address != none:
+                    at = _read_token(address, known, own[leaf], text, at)
             row += 1
     return at

@@ -24,7 +24,7 @@ class TokenTable:
         """The new rows, to be filled in. Those that it gave before may have moved."""
         start = len(self.tokens)
         if start + count > len(self._all):
-            self._all = np.empty((4 * start + count, self._all.shape[1]), TOKEN)
+            self._all = np.empty((8 * start + count, self._all.shape[1]), TOKEN)
             as_blocks(self._all)[:start] = as_blocks(self.tokens)
         self.tokens = self._all[: start + count]
         return self.tokens[start:]
@@ -63,12 +63,15 @@ def set_token(token: Row, kind: int, value: int, size: int) -> None:
 
 
 @inlined
-def kinds_in(tokens: Table) -> int:
-    """A bit for each kind. Most columns hold one, which spares the tests for the others."""
-    kinds = 0
-    for row in range(len(tokens)):
-        kinds |= 1 << tokens[row]["kind"]
-    return kinds
+def find_kinds(words: Ints, kinds: Ints) -> None:
+    """From [row, column] tokens as pairs of words, `kinds[2 * column]` gets a bit for each kind in it.
+
+    Most columns hold one, which spares the tests for the others. Taking every word lets this be vectorised.
+    """
+    kinds[:] = 0
+    for row in range(len(words)):
+        for at in range(words.shape[1]):
+            kinds[at] |= 1 << (words[row, at] & 63)
 
 
 @inlined

@@ -6,7 +6,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from bandit_worker.columns.kernel import BLOCK_ROWS, Bools, Bytes, Row, Table, inlined, kernel, table_type
+from bandit_worker.columns.kernel import (
+    BLOCK_ROWS,
+    Bools,
+    Bytes,
+    Ints,
+    Row,
+    Table,
+    inlined,
+    kernel,
+    table_type,
+)
 from bandit_worker.columns.tokens import (
     BOOLEAN,
     FLOAT,
@@ -16,7 +26,7 @@ from bandit_worker.columns.tokens import (
     OBJECT,
     TEXT,
     UNSIGNED,
-    kinds_in,
+    find_kinds,
     number_of,
 )
 from bandit_worker.messages.events import JsonSchema
@@ -41,7 +51,8 @@ class Constraints:
     def violated(self, tokens: Table, text: Bytes) -> Bools:
         """For each row of [row, column] tokens."""
         is_violated = np.empty(len(tokens), np.bool_)
-        _check(tokens, text, self._table, is_violated)
+        words = np.ascontiguousarray(tokens).view(np.int64)
+        _check(tokens, words, np.empty(words.shape[1], np.int64), text, self._table, is_violated)
         return is_violated
 
 
@@ -72,12 +83,15 @@ def _has_length(token: Row, text: Bytes, least: int, most: int) -> bool:
 
 
 @kernel
-def _check(tokens: Table, text: Bytes, constraints: Table, is_violated: Bools) -> None:
+def _check(
+    tokens: Table, words: Ints, seen: Ints, text: Bytes, constraints: Table, is_violated: Bools
+) -> None:
     is_violated[:] = False
     for start in range(0, len(tokens), BLOCK_ROWS):
+        find_kinds(words[start : start + BLOCK_ROWS], seen)
         for constraint in constraints:
             column = tokens[start : start + BLOCK_ROWS, constraint["column"]]
-            kinds, allowed = kinds_in(column), constraint["kinds"]
+            kinds, allowed = seen[2 * constraint["column"]], constraint["kinds"]
             if kinds & ~allowed:
                 for row, token in enumerate(column):
                     is_violated[start + row] |= not allowed >> token["kind"] & 1

@@ -19,7 +19,7 @@ from bandit_worker.pipeline.ingest.codecs.dispatch import Dispatcher, Payloads
 from bandit_worker.pipeline.ingest.document import Selection
 from bandit_worker.pipeline.ingest.event_decoder import Chunk, Decoded, EventDecoder, Observer, rejected
 from bandit_worker.pipeline.ingest.experiments import Experiments
-from bandit_worker.pipeline.ingest.operators import TRUE, truth
+from bandit_worker.pipeline.ingest.operators import TRUE
 from bandit_worker.pipeline.ingest.queries import Place, Queries
 from bandit_worker.pipeline.ingest.records import Records, Rows
 from bandit_worker.pipeline.ingest.validate import ParsedRecord, search
@@ -71,7 +71,7 @@ class _RecordDecoder:
         return Rows(invalid=rows)
 
     def _listed(self, queries: Queries, indexes: Ints) -> Ints:
-        return truth(queries.tokens(queries.evaluate(self._is_listed.tree, Place((), indexes))))
+        return queries.truth(self._is_listed.tree, Place((), indexes))
 
     def _unlisted_kinds(self, chunk: Chunk, kind: KindConfig) -> dict[int, str]:
         others, reasons = np.flatnonzero(~chunk.is_claimed), {}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bandit_worker.columns.kernel import Ints, Table, kernel
-from bandit_worker.columns.tokens import LIST, NULL, TOKEN, UNKNOWN, set_token
+from bandit_worker.columns.tokens import LIST, NULL, TOKEN, UNKNOWN, as_blocks, set_token
 from bandit_worker.pipeline.ingest.operators import TRUE, UNDECIDED
 
 UNSURE, ABSENT = -2, -1
@@ -15,6 +15,21 @@ def gather(table: Table, column: int, rows: Ints) -> Table:
     tokens = np.empty(len(rows), TOKEN)
     _gather(np.ascontiguousarray(table), column, rows, tokens)
     return tokens
+
+
+def take_rows(rows: Ints, which: Ints) -> Ints:
+    """UNSURE and ABSENT stay as they are."""
+    taken = np.empty(len(which), np.int64)
+    _take_rows(rows, which, taken)
+    return taken
+
+
+def beside(columns: list[Table], table: Table, rows: Ints) -> Table:
+    """[row, column] These columns, and then those rows of the table."""
+    joined = np.empty((len(rows), len(columns) + table.shape[1]), TOKEN)
+    first = np.array(list(map(as_blocks, columns)), np.complex128).reshape(len(columns), len(rows))
+    _join_rows(first, as_blocks(np.ascontiguousarray(table)), rows, as_blocks(joined))
+    return joined
 
 
 def unnest(tokens: Table) -> tuple[Table, Ints]:
@@ -42,9 +57,25 @@ def rows_at(heads: Table, index: int) -> Ints:
 def _gather(table: Table, column: int, rows: Ints, tokens: Table) -> None:
     for index in range(len(rows)):
         if rows[index] >= 0:
-            tokens[index] = table[rows[index], column]
+            tokens[index] = table[np.uint64(rows[index]), np.uint64(column)]
         else:
             set_token(tokens[index], NULL if rows[index] == ABSENT else UNKNOWN, 0, 0)
+
+
+@kernel
+def _take_rows(rows: Ints, which: Ints, taken: Ints) -> None:
+    for index, at in enumerate(which):
+        taken[index] = rows[at] if at >= 0 else at
+
+
+@kernel
+def _join_rows(columns: Table, table: Table, rows: Ints, joined: Table) -> None:
+    for index in range(len(rows)):
+        for column in range(len(columns)):
+            joined[index, column] = columns[column, index]
+        source, target = table[rows[index]], joined[index, len(columns) :]
+        for column in range(len(source)):
+            target[column] = source[column]
 
 
 @kernel
@@ -62,9 +93,9 @@ def _line_up(tokens: Table, heads: Table) -> int:
 def _list_rows(tokens: Table, rows: Ints) -> None:
     count = 0
     for token in tokens:
-        for within in range(token["size"] * (token["kind"] == LIST)):
-            rows[count] = token["value"] + within
-            count += 1
+        row, end = token["value"], count + token["size"] * (token["kind"] == LIST)
+        while count < end:  # a `for` would be set up for long lists, and most are short
+            rows[count], row, count = row, row + 1, count + 1
 
 
 @kernel

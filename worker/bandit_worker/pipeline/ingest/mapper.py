@@ -13,9 +13,7 @@ from bandit_worker.columns.tokens import (
     LIST,
     NULL,
     TEXT,
-    TOKEN,
     UNKNOWN,
-    as_blocks,
     copy_tokens,
     make_tokens,
     owners_of,
@@ -28,8 +26,9 @@ from bandit_worker.pipeline.ingest.connect import may_have_schema
 from bandit_worker.pipeline.ingest.constraints import Constraints
 from bandit_worker.pipeline.ingest.document import Selection, is_selectable
 from bandit_worker.pipeline.ingest.features import feature_field
+from bandit_worker.pipeline.ingest.lists import beside
 from bandit_worker.pipeline.ingest.numbers import read_numbers
-from bandit_worker.pipeline.ingest.operators import FALSE, TRUE, UNDECIDED, choose, truth, unknown_where
+from bandit_worker.pipeline.ingest.operators import FALSE, TRUE, UNDECIDED, choose, unknown_where
 from bandit_worker.pipeline.ingest.queries import Place, Queries, take
 from bandit_worker.pipeline.ingest.times import DECLINED, INSTANT, is_plain, read_time_lists, read_times
 from bandit_worker.pipeline.ingest.unset import UNSET_RULE, takes_zero, with_unset_replaced
@@ -123,11 +122,11 @@ class Mapper:
         items, is_deferred = np.zeros_like(records), queries.records.values.sizes <= 0
         if mapping.where or mapping.each:
             records, items, is_undecided = self._select(queries, count_slowly)
-            table, is_deferred = table.take(records, axis=0), is_undecided | is_deferred[records]
+            is_deferred = is_undecided | is_deferred.take(records)
         root = Place((), records)
-        if self._computed:
+        if mapping.where or mapping.each or self._computed:
             columns = [self._compute(queries, root, items, *each) for each in self._computed]
-            table = np.column_stack([*map(as_blocks, columns), as_blocks(table)]).view(TOKEN)
+            table = beside(columns, table, records)
         if queries.omits_zeros is not None:
             table = with_unset_replaced(table, queries.omits_zeros.take(records), self._unset)
         is_violated = self._constraints.violated(table, queries.text)
@@ -183,7 +182,7 @@ class Mapper:
         mapping, root = self._mapping, Place((), np.arange(len(queries.records)))
         answers = np.full(len(root.rows), TRUE)
         if mapping.where:
-            answers = truth(queries.tokens(queries.evaluate(mapping.where.tree, root)))
+            answers = queries.truth(mapping.where.tree, root)
         counts, is_undecided = (answers == TRUE).astype(np.int64), answers == UNDECIDED
         if mapping.each:
             found = queries.evaluate(mapping.each.tree, root)

@@ -48,6 +48,7 @@ def unknown_where(is_unknown: Bools, tokens: Table) -> Table:
 
 
 def compare(comparison: str, left: Table, right: Table, text: Bytes) -> Ints:
+    """`right` may be one token for all."""
     answers = np.empty(len(left), np.int64)
     _compare_all(COMPARISONS.index(comparison), left, right, text, answers)
     return answers
@@ -111,4 +112,4 @@ def _compare(comparison: int, left: Row, right: Row, text: Bytes) -> int:
 @kernel
 def _compare_all(comparison: int, left: Table, right: Table, text: Bytes, answers: Ints) -> None:
     for index in range(len(answers)):
-        answers[index] = _compare(comparison, left[index], right[index], text)
+        answers[index] = _compare(comparison, left[index], right[min(index, len(right) - 1)], text)

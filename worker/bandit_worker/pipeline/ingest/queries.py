@@ -38,7 +38,7 @@ from bandit_worker.pipeline.ingest.document import (
     scope_of,
 )
 from bandit_worker.pipeline.ingest.headers import header_values
-from bandit_worker.pipeline.ingest.lists import ABSENT, UNSURE, filtered, gather, rows_at, unnest
+from bandit_worker.pipeline.ingest.lists import filtered, gather, rows_at, take_rows, unnest
 from bandit_worker.pipeline.ingest.operators import FALSE, TRUE, UNDECIDED, as_answers, choose, unknown_where
 from bandit_worker.pipeline.ingest.records import Records
 
@@ -108,16 +108,22 @@ class Queries:
             return self._literal(node["value"], _length(current))
         if kind == "function_expression":
             return self._call(node["value"], children, current)
-        if kind not in ("comparator", "not_expression", "or_expression", "and_expression"):
+        if kind == "comparator":
+            return as_answers(self._compare(node["value"], children, current))
+        if kind not in ("not_expression", "or_expression", "and_expression"):
             return make_tokens(_length(current), UNKNOWN)
         first, *others = (self.tokens(self.evaluate(child, current)) for child in children)
-        if kind == "comparator":
-            return as_answers(operators.compare(node["value"], first, others[0], self.text))
         answers = operators.truth(first)
         if kind == "not_expression":
             return as_answers(np.where(answers == UNDECIDED, UNDECIDED, TRUE - answers))
         keeps_first = answers == (TRUE if kind == "or_expression" else FALSE)
         return unknown_where(answers == UNDECIDED, choose(keeps_first, first, others[0]))
+
+    def truth(self, node: Node, current: Value) -> Ints:
+        """As `operators.truth` of what it evaluates to."""
+        if node["type"] == "comparator" and node["value"] in ("eq", "ne"):  # which always have an answer
+            return self._compare(node["value"], node["children"], current)
+        return operators.truth(self.tokens(self.evaluate(node, current)))
 
     def tokens(self, value: Value) -> Table:
         if isinstance(value, Lists):
@@ -159,25 +165,31 @@ class Queries:
 
     def _project(self, lists: Lists, right: Node, condition: Node | None = None) -> Lists:
         if condition:
-            lists = _keep(lists, operators.truth(self.tokens(self.evaluate(condition, lists.elements))))
+            lists = _keep(lists, self.truth(condition, lists.elements))
         elements = self.evaluate(right, lists.elements)
         return _keep(Lists(lists.heads, elements), _IS_NOT_NULL.take(self.tokens(elements)["kind"]))
+
+    def _compare(self, comparison: str, sides: list[Node], current: Value) -> Ints:
+        left = self.tokens(self.evaluate(sides[0], current))
+        is_literal = sides[1]["type"] == "literal"
+        right = self._literal(sides[1]["value"], 1) if is_literal else self.evaluate(sides[1], current)
+        return operators.compare(comparison, left, self.tokens(right), self.text)
 
     def _call(self, name: str, arguments: list[Node], current: Value) -> Table:
         count = _length(current)
         if name == "contains" and (options := _literal_scalars(arguments[0])) is not None:
             sought, answers = self.tokens(self.evaluate(arguments[1], current)), np.full(count, FALSE)
             for option in options:
-                literal = self._literal(option, count)
+                literal = self._literal(option, 1)
                 answers = np.maximum(answers, operators.compare("eq", sought, literal, self.text))
             # The library takes true for 1 here, and fails to make ['a', 'b'] where `@` is null.
             is_odd = np.isin(sought["kind"], (BOOLEAN, UNKNOWN)) | (self.tokens(current)["kind"] == NULL)
             return unknown_where(is_odd, as_answers(answers))
-        if name not in ("not_null", "starts_with"):
+        if name == "starts_with":
+            return as_answers(self._compare(name, arguments, current))
+        if name != "not_null":
             return make_tokens(count, UNKNOWN)
         first, *others = (self.tokens(self.evaluate(each, current)) for each in arguments)
-        if name == "starts_with":
-            return as_answers(operators.compare(name, first, others[0], self.text))
         for other in others:
             # An argument that is not chosen may still fail the whole expression.
             first = unknown_where(other["kind"] == UNKNOWN, choose(first["kind"] != NULL, first, other))
@@ -223,8 +235,7 @@ class Queries:
 
 def take(value: Value, which: Ints) -> Value:
     if isinstance(value, Place):
-        # As indexes, these two reach themselves.
-        return Place(value.steps, np.append(value.rows, (UNSURE, ABSENT)).take(which))
+        return Place(value.steps, take_rows(value.rows, which))
     if isinstance(value, Lists):
         return Lists(_take_tokens(value.heads, which), value.elements)
     return _take_tokens(value, which)

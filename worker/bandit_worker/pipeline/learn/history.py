@@ -124,12 +124,11 @@ def _pad_positions(history: HistoryState, last_class: int) -> None:
 def _add_positions(
     history: HistoryState, kind: int, cells: Table, field: str, epochs: Ints, arms: Ints
 ) -> None:
-    if (lower := cells["position"] > 1).any():
-        classes = position_class(cells["position"][lower])
-        _pad_positions(history, classes.max())
-        np.add.at(
-            history.positions[..., kind], (epochs[lower], arms[lower], classes - 1), cells[field][lower]
-        )
+    if (last := cells["position"].max(initial=0)) > 1:
+        classes = position_class(np.arange(last + 1))
+        _pad_positions(history, classes[-1])
+        amounts, positions = cells[field].astype(np.float64), cells["position"].copy()
+        _add_lower(amounts, epochs, arms, positions, classes, kind, history.positions)
 
 
 def impressions_by_epoch(history: HistoryState) -> Floats:
@@ -163,6 +162,15 @@ def _add_rows(rows: Floats, places: Ints, target: Floats) -> None:
     for row in range(len(rows)):
         for column in range(rows.shape[1]):
             target[places[row], column] += rows[row, column]
+
+
+@kernel
+def _add_lower(
+    amounts: Floats, epochs: Ints, arms: Ints, positions: Ints, classes: Ints, kind: int, sums: Floats
+) -> None:
+    for index, position in enumerate(positions):
+        if position > 1:
+            sums[epochs[index], arms[index], classes[position] - 1, kind] += amounts[index]
 
 
 @inlined
