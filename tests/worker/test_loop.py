@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -64,15 +65,19 @@ def test_the_end_of_a_backlog_is_published_without_waiting_for_the_interval():
     assert world.published()[-1]["arms"][0]["impressions"] == 3000
 
 
-def test_a_policy_includes_what_was_read_just_before_it_was_due():
+@pytest.mark.parametrize("fetches_ahead", [False, True])
+def test_a_policy_includes_what_came_just_before_it_was_due(fetches_ahead):
     world = World(0, config_with().model_copy(update={"publish_interval": timedelta(minutes=1)}), shards=2)
     world.cluster.rng = SimpleNamespace(choice=max, random=lambda: 0, shuffle=list.sort)  # no fetch is short
-    worker = world.start().worker
+    process = world.start()
     for number, wait_s in enumerate([100, 100, 5, 100]):
         world.produce([Send(0, "impressions", {"impression_id": number, "arm": "a", "timestamp": START}, 0)])
         world.seconds += wait_s
+        if fetches_ahead and number:  # as Kafka's client does, so this fetch is from before the wait
+            with patch.object(process.client, "poll", return_value=[]):
+                process.worker.turn()
         for _ in range(10):
-            worker.turn()
+            process.worker.turn()
     assert [each["arms"][0]["impressions"] for each in world.published()][-2:] == [2, 4]
 
 

@@ -82,10 +82,13 @@ class Worker:
         ingest, interval_s = self._ingest, self._config.publish_interval.total_seconds()
         ahead = ingest.too_far_ahead()
         self._log.member.pause_only(ahead | ingest.unwanted())
-        is_tick_next = self._learn is not None and self._learn.is_tick_due and not self._turns_before_tick
+        is_waiting = self._turns_before_tick or self._pace.is_fetch_stale
+        is_tick_next = self._learn is not None and self._learn.is_tick_due and not is_waiting
         timeout_s = self._pace.poll_timeout_s(interval_s, bool(ahead) or ingest.awaits_schemas)
         has_work = ingest.has_more or is_tick_next or (self._learn is not None and self._learn.has_more)
+        self._pace.begin_poll()
         fetches = self._log.member.poll(0 if has_work else timeout_s)
+        self._pace.end_poll()
         started_s, has_records = self._clock.seconds(), bool(fetches) or ingest.has_more
 
         # 1. Decode new input while the last turn's messages are in flight.
@@ -141,6 +144,8 @@ class Worker:
         elif has_more:
             ingest.send_round(least_interval_s=1)
         elif self._learn and self._learn.is_tick_due:
+            if self._pace.is_fetch_stale:
+                return False
             self._turns_before_tick = _TURNS_FOR_ROUND * ingest.send_round(least_interval_s=0)
         else:
             ingest.send_round(min(self._config.publish_interval.total_seconds() / 4, 1))
