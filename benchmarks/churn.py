@@ -30,7 +30,7 @@ def wave(number: int, experiments: int) -> tuple[list[dict], list[dict]]:
 
 
 def churn(rig: Rig) -> None:
-    """100,000 experiments come and go, 1,000 in each hour of event time. It takes about ten minutes."""
+    """100,000 experiments come and go, 1,000 in each hour of event time. It takes up to 20 minutes."""
     experiments, producer, counts = max(int(1000 * rig.scale), 1), rig.producer(), [0, 0]
     with rig.topics(partitions=1) as topics, rig.group(topics, TEMPLATE) as group:
         group.start()
