@@ -124,7 +124,7 @@ def test_what_an_earlier_groups_template_left_goes_once_this_one_has_caught_up(r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(7))
 def test_under_crashes_every_result_is_kept_once_and_nothing_is_left_over(seed):
     room, names = Newsroom(seed), [f"article-{n}" for n in range(12)]
     room.fault_rate = 0.02

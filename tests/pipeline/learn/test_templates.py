@@ -9,7 +9,7 @@ from bandit_worker.pipeline.formats.snapshot import SNAPSHOT
 from bandit_worker.pipeline.ingest import experiments as ingest_experiments
 from bandit_worker.pipeline.learn import experiments
 from bandit_worker.pipeline.learn.learner import Learner
-from tests.support.events import batch, by_arm, outcomes, shown
+from tests.support.events import batch, by_arm, click, outcomes, shown
 
 HOUR = 3600
 ARTICLES = {"article-*": {"archive_after": "3h", "policy": "thompson"}, "x": {"policy": "random"}}
@@ -93,8 +93,23 @@ def test_neither_an_open_window_nor_a_few_misdated_events_let_it_be_archived():
     engine.process([shown(n, 900 * HOUR, experiment="x") for n in range(20)])
     advance(engine, 2 * HOUR)
     assert live(engine) == ["x", "article-1", "slow-1"]
-    advance(engine, 5.1 * HOUR)
+    advance(engine, 6.1 * HOUR)
+    assert live(engine) == ["x", "slow-1"]  # its clicks may be 65 minutes late
+    advance(engine, 6.2 * HOUR)
     assert live(engine) == ["x"]
+
+
+@pytest.mark.parametrize("attribution", ["impression", "unit"])
+def test_a_late_click_that_is_accepted_is_in_the_results(attribution):
+    table = {"archive_after": "10m", "attribution_window": "1m", "attribution": attribution}
+    engine = Engine(config_of(ARTICLES | {"brief-*": table}))
+    engine.process([shown(1, 0, experiment="brief-1", unit_id="ana")])
+    advance(engine, HOUR)
+    assert live(engine) == ["x", "brief-1"]
+    engine.process(clicks=[click(1, 30, unit_id="ana")])
+    advance(engine, 2 * HOUR)
+    last = engine.policy("brief-1")
+    assert (last.state, last.arms[0].clicks) == ("archived", 1)
 
 
 def test_a_change_to_a_template_reaches_its_experiments_and_survives_a_restart():
@@ -104,7 +119,7 @@ def test_a_change_to_a_template_reaches_its_experiments_and_survives_a_restart()
     driver = engine._driver
     driver.learner = Learner(1, SNAPSHOT.decode(SNAPSHOT.encode(driver.learner.snapshot())))
     assert [(arm.weight, arm.clicks) for arm in engine.policy("article-1").arms] == [(0.5, 20), (0.5, 5)]
-    advance(engine, 1.1 * HOUR)
+    advance(engine, 2 * HOUR)
     assert live(engine) == ["x"]
 
 

@@ -25,14 +25,13 @@ class EventClocks:
         """The time up to which all input has been read. It falls back if an idle partition has a backlog."""
         return int(self._state.shards["reached_time"].min())
 
-    @property
-    def watermark(self) -> int:
-        """No shard accepts an earlier event."""
-        return self._watermark
-
     def of(self, metric: str) -> int:
         """The time up to which that metric's clicks have arrived."""
         return self._by_metric.get(metric, self._state.click_clock)
+
+    def closed(self, metric: str) -> int:
+        """A window that ended earlier is final. `of` alone passes a partition that nobody is reading."""
+        return min(self.of(metric), self._watermark)
 
     def note(self, evidence: Evidence) -> None:
         shards, at, by_metric = self._state.shards, evidence.shard, self._state.metric_clocks

@@ -81,7 +81,7 @@ def add(
 
 def fold(state: ExperimentState, settings: ExperimentConfig, clocks: EventClocks) -> None:
     for name, metric in state.metrics.items():
-        closed = min(clocks.of(name), clocks.watermark)
+        closed = clocks.closed(name)
         if metric.strata and strata.has_block_to_fold(metric.strata, closed):
             strata.fold(metric.strata, state.names.index(settings.control_arm or ""), closed)
 

@@ -13,6 +13,7 @@ from bandit_worker.core.units import NEVER, micros
 from bandit_worker.messages.problems import describe_problems
 from bandit_worker.pipeline.formats.gradual import GradualSnapshot
 from bandit_worker.pipeline.formats.snapshot import ExperimentState
+from bandit_worker.pipeline.join.attribution import EARLY
 from bandit_worker.pipeline.learn.clocks import EventClocks
 from bandit_worker.pipeline.learn.experiment import Experiment, total_events
 
@@ -179,7 +180,7 @@ class LiveExperiments(Mapping[str, Experiment]):
         if experiment.settings is None:
             return False
         closes = min(experiment.last_seen, self._clocks.now) + micros(experiment.settings.attribution_window)
-        return any(self._clocks.of(metric) < closes for metric in experiment.settings.rewards)
+        return any(self._clocks.closed(metric) <= closes + EARLY for metric in experiment.settings.rewards)
 
     def _table(self, name: str) -> str | None:
         return name if name in self._tables else table_of(name, self.templates)
