@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
-from bandit_worker.columns.kernel import Table
+from bandit_worker.columns.kernel import Ints, Table
 from bandit_worker.config import Config
 from bandit_worker.core.units import FOREVER, NEVER, micros
 from bandit_worker.pipeline.formats.inputs import InputTopic
 from bandit_worker.pipeline.formats.shuffle import LAST_CLICK, PART, Rule, Rules, Shuffle, metric_key
 from bandit_worker.pipeline.ingest.records import Rows
 from bandit_worker.pipeline.ingest.round import Round
-from bandit_worker.pipeline.ingest.watermark import PartitionWatermark
+from bandit_worker.pipeline.ingest.watermark import NO_TIMES, PartitionWatermark
 
 
 @dataclass
@@ -22,6 +22,8 @@ class Cursor:
     offset: int = 0
     watermark: PartitionWatermark = field(default_factory=PartitionWatermark)
     is_complete: bool = False
+    unconfirmed: Ints = field(default_factory=lambda: NO_TIMES)
+    """Not stored, since without them a jump only waits for more rows."""
 
     def part(self, input_id: int, start: int) -> tuple[int, ...]:
         watermark = self.watermark
@@ -68,6 +70,7 @@ class Outbox:
         cursor.watermark = cursor.watermark.after(
             rows, micros(self.config.allowed_lateness), self._highest, now
         )
+        cursor.unconfirmed = cursor.watermark.unconfirmed(cursor.unconfirmed, rows)
         self._highest = max(self._highest, cursor.watermark.time)
         self.round.add(rows)
         if len(rows.clicks):
@@ -85,6 +88,9 @@ class Outbox:
     def note_end(self, input_id: int, least_watermark: int = NEVER) -> None:
         """The input has been read to its end, so it may hold the others back only so far."""
         cursor = self.cursors[input_id]
+        if len(cursor.unconfirmed):
+            lateness = micros(self.config.allowed_lateness)
+            cursor.watermark = cursor.watermark.reconsidered(cursor.unconfirmed, lateness, self._highest)
         watermark = cursor.watermark.at_end(least_watermark)
         if not cursor.is_complete or watermark != cursor.watermark:
             self._starts.setdefault(input_id, cursor.offset)

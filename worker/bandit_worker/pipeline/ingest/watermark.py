@@ -14,10 +14,16 @@ _QUORUM = 3  # rows in a row that must have reached a time
 _MEDIAN_ROWS = 255
 _LAST_RECORDS = 2 * _MEDIAN_ROWS
 _RECENT_ROWS = 31
+NO_TIMES: Ints = np.empty(0, np.int64)
 
 
 def _quorum_time(last_times: tuple[int, ...]) -> int:
     return min(last_times) if len(last_times) == _QUORUM else NEVER
+
+
+def _longest_step(lateness: int) -> int:
+    """A step that is trusted leaves most of the lateness to the rows that follow it."""
+    return lateness // 4
 
 
 class PartitionWatermark(msgspec.Struct, frozen=True):
@@ -48,13 +54,24 @@ class PartitionWatermark(msgspec.Struct, frozen=True):
                 trusted = sorted([*self.last_times, *times[:MAX_MISDATED_RUN].tolist()])[_QUORUM - 1]
             # The wall clock confirms any jump to the present.
             trusted = max(trusted, confirmed, self.time, agreed if agreed >= now - lateness else NEVER)
-            # A step that is trusted leaves most of the lateness to the rows that follow it.
-            trusted, beyond, votes = _follow_jumps(times, lateness // 4, trusted, *jump)
+            trusted, beyond, votes = _follow_jumps(times, _longest_step(lateness), trusted, *jump)
             jump, newest = (beyond, votes), _newest(recent if len(recent) > _QUORUM else [*last_times], now)
         # While more is coming, nothing is lost by waiting for the median of a longer run of rows.
         last = np.sort(times[-_MEDIAN_ROWS:])
         time = max(self.time, min(agreed, int(last[len(last) // 2]), trusted))
         return PartitionWatermark(self.version, time, last_times, newest, trusted, jump)
+
+    def unconfirmed(self, before: Ints, rows: Rows) -> Ints:
+        """The times of the last rows, up to these, for as long as a jump among them is in doubt."""
+        if not self.jump[1]:
+            return NO_TIMES
+        return np.concatenate([before, _times_in_order(rows)])[-MAX_MISDATED_RUN:]
+
+    def reconsidered(self, unconfirmed: Ints, lateness: int, confirmed: int) -> "PartitionWatermark":
+        """As if those rows were read now, so that it does not matter which partition was read first."""
+        trusted = max(self.trusted_time, confirmed)
+        trusted, _, _ = _follow_jumps(unconfirmed, _longest_step(lateness), trusted, NEVER, 0)
+        return msgspec.structs.replace(self, trusted_time=trusted)
 
     @property
     def click_bound(self) -> int:
