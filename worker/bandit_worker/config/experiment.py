@@ -14,7 +14,7 @@ from bandit_worker.config.durations import Duration
 from bandit_worker.config.policies import PolicyName, PolicySpec, policy_spec
 from bandit_worker.config.section import Section, suggestion
 from bandit_worker.core import limits
-from bandit_worker.core.feature_values import as_category
+from bandit_worker.core.feature_values import ARM_FEATURE, as_category
 from bandit_worker.messages.events import CLICK_METRIC, Name, as_name
 
 Reward = Literal["bernoulli", "poisson", "gaussian"]
@@ -22,24 +22,33 @@ REWARD_RANGES = {"bernoulli": (0, 1), "poisson": (0, inf), "gaussian": (-inf, in
 """Of an arm's mean."""
 SUBJECT_KEYS = ("reward", "goal", "attribution")
 """They say what is learned, so nothing carries over a change to one. Snapshots hold them in this order."""
+REGRESSION_KEYS = ("exploration", "ridge", "batch_size", "raw_features")
 _subject_of = attrgetter(*SUBJECT_KEYS)
 Share = Annotated[float, Field(ge=0, le=1)]
 FeatureName = Annotated[str, StringConstraints(pattern=r'^[^"\\\x00-\x1f]{1,256}$')]
 
 
-def _feature_kind(kind: object) -> Literal["number"] | tuple[str, ...]:
-    if kind == "number":
-        return "number"
+Kind = Literal["number", "category"] | tuple[str, ...]
+"""A number, categories that are discovered, or those that are listed."""
+
+
+def _feature_kind(kind: object) -> object:
+    if kind in ("number", "category"):
+        return kind
     if isinstance(kind, list | tuple) and all(isinstance(each, str | int) and each != "" for each in kind):
         categories = tuple(str(as_category(each)) for each in kind)
         if categories and len(set(categories)) == len(categories):
             return categories
-    raise ValueError('a feature is "number", or a list of different categories such as ["kr", "jp"]')
+    raise ValueError(
+        'a feature is "number", "category", or a list of different categories such as ["kr", "jp"]'
+    )
 
 
 FeatureKind = Annotated[
-    Literal["number"] | tuple[str, ...],
-    BeforeValidator(_feature_kind, json_schema_input_type=Literal["number"] | list[str | int | bool]),
+    Kind,
+    BeforeValidator(
+        _feature_kind, json_schema_input_type=Literal["number", "category"] | list[str | int | bool]
+    ),
 ]
 
 
@@ -121,7 +130,9 @@ class ExperimentConfig(Section):
     tolerated_loss: Share = 0.0005
     """Decided means that choosing the leader is expected to lose at most this share of its reward."""
     features: dict[FeatureName, FeatureKind] = Field(default_factory=dict)
-    """What a contextual policy reads from the context: "number", or a list of categories."""
+    """What a contextual policy reads from the context: "number", "category", or a list of categories."""
+    arm_features: dict[FeatureName, FeatureKind] = Field(default_factory=dict)
+    """What `contextual` reads of the arms themselves, so that it shares what it learns among them."""
     exploration: Annotated[float, Field(ge=0, le=1000)] | None = None
     """For a contextual policy: how many standard deviations a bonus or a draw spans."""
     ridge: Annotated[float, Field(ge=1e-6, le=1e15)] | None = None
@@ -177,7 +188,7 @@ class ExperimentConfig(Section):
 
     @property
     def is_logistic(self) -> bool:
-        return self.spec.link == "logit"
+        return self.spec.link == "logit" or (self.discovers and self.reward == "bernoulli")
 
     @property
     def is_uniform(self) -> bool:
@@ -185,11 +196,27 @@ class ExperimentConfig(Section):
 
     @property
     def is_contextual(self) -> bool:
-        return self.spec.link is not None
+        return self.spec.is_contextual
 
     @property
-    def used_features(self) -> dict[str, Literal["number"] | tuple[str, ...]]:
+    def discovers(self) -> bool:
+        """Whether its model finds its own categories and interactions, unlike a named regression."""
+        return self.spec.discovers
+
+    @property
+    def used_features(self) -> dict[str, Kind]:
         return self.features if self.is_contextual else {}
+
+    @property
+    def used_arm_features(self) -> dict[str, Kind]:
+        return self.arm_features if self.discovers else {}
+
+    @property
+    def model_features(self) -> dict[str, Kind]:
+        """All that the model reads, in the order of a sample's values: the context's, and then the arm's."""
+        return self.used_features | {
+            ARM_FEATURE + name: kind for name, kind in self.used_arm_features.items()
+        }
 
     @property
     def vector_size(self) -> int:
@@ -199,14 +226,15 @@ class ExperimentConfig(Section):
     @property
     def most_arms(self) -> int:
         size = self.vector_size
-        if not self.is_contextual:
+        if not self.is_contextual or self.discovers:
             return limits.MAX_ARMS
         return min(limits.MAX_MODEL_NUMBERS // (size * (size + 3) // 2), limits.MAX_ARMS)
 
     @property
     def features_key(self) -> int:
         """Tells contexts that were read for other features. 0 if none are wanted."""
-        return 1 + zlib.crc32(json.dumps(self.features).encode()) if self.is_contextual else 0
+        read = [self.features, self.arm_features] if self.discovers else self.features
+        return 1 + zlib.crc32(json.dumps(read).encode()) if self.is_contextual else 0
 
     @property
     def model_key(self) -> int:
@@ -234,6 +262,13 @@ class ExperimentConfig(Section):
             raise ValueError(f"{self.policy} is for bernoulli rewards; use lin-ucb or lin-ts")
         if self.priors:
             raise ValueError("priors are for context-free policies; remove them")
+        if self.discovers:
+            return self._check_discovering()
+        if discovered := [name for name, kind in self.features.items() if kind == "category"]:
+            raise ValueError(
+                f'{self.policy} needs the categories of {discovered[0]!r} listed; policy = "contextual" '
+                "discovers them"
+            )
         if self.raw_features and not (self.ridge and self.features):
             raise ValueError("raw_features needs ridge and features")
         if max(len(self.arms or self.pinned), 2) > self.most_arms:
@@ -241,6 +276,18 @@ class ExperimentConfig(Section):
                 f"a model with {self.vector_size} coefficients for each arm fits in one Kafka message for "
                 f"at most {self.most_arms} arms; use fewer arms, features or categories"
             )
+        return self
+
+    def _check_discovering(self) -> Self:
+        for key in REGRESSION_KEYS:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(
+                    f"{key} is for the named regressions, and contextual sets its own; remove it"
+                )
+        if taken := [name for name in self.features if name.startswith(ARM_FEATURE)]:
+            raise ValueError(f"the feature {taken[0]!r} would be taken for one of the arm's; rename it")
+        if len(self.features) + len(self.arm_features) > limits.MAX_FEATURES:
+            raise ValueError(f"contextual takes at most {limits.MAX_FEATURES} features; declare fewer")
         return self
 
     @model_validator(mode="after")

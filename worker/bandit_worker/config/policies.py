@@ -15,7 +15,13 @@ class PolicySpec(NamedTuple):
     """It splits traffic evenly, whatever it has learned."""
     link: Literal["identity", "logit"] | None = None
     rule: Literal["ucb", "thompson"] | None = None
-    """A contextual policy has no class of its own, but these two, as in the published model."""
+    """A named regression has no class of its own, but these two, as in the published model."""
+    discovers: bool = False
+    """It finds its own categories and interactions, and its link follows the reward."""
+
+    @property
+    def is_contextual(self) -> bool:
+        return self.discovers or self.link is not None
 
 
 BUILT_IN_POLICIES = {
@@ -24,6 +30,7 @@ BUILT_IN_POLICIES = {
     "epsilon-greedy": PolicySpec(".epsilon_greedy:EpsilonGreedy"),
     "ucb": PolicySpec(".ucb:UCB1"),
     "random": PolicySpec(".random:EvenSplit", is_uniform=True),
+    "contextual": PolicySpec(discovers=True),
     "lin-ucb": PolicySpec(link="identity", rule="ucb"),
     "lin-ts": PolicySpec(link="identity", rule="thompson"),
     "logistic-ucb": PolicySpec(link="logit", rule="ucb"),

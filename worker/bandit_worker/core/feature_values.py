@@ -1,11 +1,14 @@
 """What a value in a context means for a feature. Anything that makes no sense for it is missing."""
 
 import math
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 
 from bandit_worker.core.numbers import parse_number
 
+ARM_FEATURE = "arm_features."
+"""Before the name of an arm's feature, wherever it stands beside those of the context."""
 UNLISTED = -1.0
 """In place of a category's index, for a value that is none of them. An absent value is NaN."""
 
@@ -30,6 +33,11 @@ def as_category(value: object) -> str | None:
 
 def fold(text: str) -> str:
     return text.strip().casefold()
+
+
+def arm_key(arm: str) -> int:
+    """What stands for an arm in a catalogue's model and in a sketch. CRC-32, which every language has."""
+    return zlib.crc32(arm.encode(errors="replace"))
 
 
 class Categories:

@@ -22,6 +22,7 @@ CLICK_METRIC = "click"
 ID_FIELDS = ("impression_id", "unit_id")
 """An event has at least one of them."""
 ID_PART_SEPARATOR = "\x1f"
+SKETCH_PATTERN = r"^[1-9][0-9]{0,8}\.[0-9a-f]{8}\.[0-9a-zA-Z+/=]{8,1280}$"
 
 
 def as_text(value: object) -> str:
@@ -109,11 +110,15 @@ class Impression(_Event):
     policy_version: Annotated[int, Field(ge=0, le=2**63 - 1)] | None = None
     eligible: list[Name] | None = None
     """The arms that were allowed."""
+    eligible_sketch: Annotated[str, Field(pattern=SKETCH_PATTERN)] | None = None
+    """In place of `eligible`, where that would be long: their number, a digest, and their keys."""
     holdout: bool | None = None
     """Whether this was uniform holdout traffic."""
     kept: bool | None = None
     """Whether its unit was kept on an arm from before, so that this was no fresh draw."""
     context: dict[str, Feature] | None = None
+    arm_features: dict[str, Feature] | None = None
+    """Of the arm that was shown."""
 
 
 class Click(_Event):

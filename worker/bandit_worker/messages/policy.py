@@ -78,7 +78,7 @@ class ArmPolicy(Model):
     interval: tuple[float, float]
     """The central 95% of the posterior, corrected for skewed amounts and for delays not yet seen."""
     p_best: float
-    """The posterior probability of being the best arm that may be served."""
+    """The posterior probability of being the best arm that may be served: with context, for one visitor."""
     traffic_share: float = 0.0
     """This arm's share of recent impressions, as observed."""
     score: float | None = None
@@ -159,6 +159,36 @@ class FeatureUse(Model):
     """Both, as a share of recent impressions."""
 
 
+class SegmentRate(Model):
+    arm: str
+    mean: float
+    """The reward that is expected for one impression in the segment, at the first position."""
+    interval: tuple[float, float]
+    """The central 95% of its posterior."""
+    p_best: float
+    """The posterior probability of being the best listed arm, for the segment as a whole."""
+
+
+class Segment(Model):
+    """Visitors among whom a contextual model favours the same arm."""
+
+    when: list[str]
+    """Conditions that all hold, such as "country = de" or "age < 35". None at all means everyone."""
+    share: float
+    """Of recent impressions."""
+    rates: list[SegmentRate]
+    """Of the best few arms, the winner first."""
+
+
+class OtherArms(Model):
+    """The totals of a catalogue's arms that the policy does not list."""
+
+    arms: int
+    impressions: int
+    clicks: int
+    reward: float
+
+
 class TemplateSummary(Model):
     """What the experiments of a template have learned together, and this one starts from."""
 
@@ -223,6 +253,12 @@ class Policy(Versioned):
     model: ContextModel | None = None
     """For a contextual policy."""
     features: list[FeatureUse] = Field(default_factory=list)
+    segments: list[Segment] = Field(default_factory=list)
+    """For a contextual policy, the largest first. Together they hold every visitor."""
+    effects: list[list[str]] = Field(default_factory=list)
+    """The features, alone or together, that `contextual` has found to change which arm is best."""
+    other_arms: OtherArms | None = None
+    """Under `contextual`, `arms` has only the most shown of a large catalogue."""
     actions: list[Action] = Field(default_factory=list)
     """What operators have done, oldest first: the last 100."""
     excluded: list[tuple[datetime, datetime]] = Field(default_factory=list)
@@ -234,7 +270,8 @@ class Policy(Versioned):
 
     @property
     def impressions(self) -> int:
-        return sum(arm.impressions for arm in self.arms)
+        others = self.other_arms.impressions if self.other_arms else 0
+        return others + sum(arm.impressions for arm in self.arms)
 
     @property
     def has_results(self) -> bool:

@@ -97,6 +97,12 @@ SAMPLE = table_type(
 )
 
 
+SAMPLE_EXTRAS = ("draw", "offered", "rival")
+"""Under `contextual`, these follow a sample's features. `draw` is uniform in [0, 1), and the impression's id
+fixes it. `offered` arms were eligible, and `rival` is the `arm_key` of a random one. Both are NaN if all were.
+"""
+
+
 class Samples(msgspec.Struct):
     rows: Table
     values: Floats
@@ -201,6 +207,8 @@ class Evidence(msgspec.Struct, tag="evidence"):
     """The join accepts no earlier event. Where there is no join, the click clock alone closes windows."""
     paired: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIRED_OUTCOME))
     traces: Traces | None = None
+    categories: dict[int, str] = {}
+    """A spelling of each discovered category in the samples' impressions, by the value that stands for it."""
 
 
 class Tick(msgspec.Struct, tag="tick"):
