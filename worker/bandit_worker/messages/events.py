@@ -116,6 +116,8 @@ class Impression(_Event):
     """Whether this was uniform holdout traffic."""
     kept: bool | None = None
     """Whether its unit was kept on an arm from before, so that this was no fresh draw."""
+    seen: bool | None = None
+    """False while it is out of view. It is then skipped, and counts once it is sent again without that."""
     context: dict[str, Feature] | None = None
     arm_features: dict[str, Feature] | None = None
     """Of the arm that was shown."""
