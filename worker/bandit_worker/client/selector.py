@@ -9,14 +9,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from pydantic_core import PydanticSerializationError, to_json
 
 from bandit_worker.client.policies import KnownPolicies, template_error
 from bandit_worker.config import Config
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.errors import NoPolicyError, SelectionError
-from bandit_worker.core.limits import MAX_ID_LENGTH, MAX_POSITION
+from bandit_worker.core.limits import MAX_CATALOGUE, MAX_ID_LENGTH, MAX_POSITION
 from bandit_worker.decision.chooser import Chooser, uniform_distribution
 from bandit_worker.decision.distribution import ActionDistribution, Slate
+from bandit_worker.decision.sketch import write_sketches
 from bandit_worker.decision.stickiness import Assignment, standing_before_policy, standing_under
 from bandit_worker.decision.units import uniform_draws, unit_digest, unit_hash
 from bandit_worker.messages.events import ID_PART_SEPARATOR, Click, Impression, as_name, as_text
@@ -32,13 +34,15 @@ class _Default(Enum):
 
 
 Context = Mapping[str, Any]
-Eligible = Collection[str | int | bool]
+Eligible = Collection[str | int | bool] | Mapping[Any, Context | None]
+"""The arms, or a mapping from each to its features."""
 Identifier = str | int | Sequence[str | int]
 """A composite one is a list of its parts."""
 Keep = str | int | bool | None | _Default
 
 _NOT_GIVEN = _Default.NOT_GIVEN
 _FIRST_POLICY_WAIT_S = 3.0
+_MOST_LISTED_BYTES = 1200  # of `eligible` as JSON, which is about the size of a full sketch
 _NOT_CONNECTED = "Only a selector from Selector.connect can send events."
 _NO_FIELDS: dict[str, Any] = dict.fromkeys(Impression.model_fields)
 _PICKLED = Impression.model_construct(**_NO_FIELDS).__getstate__()
@@ -135,6 +139,7 @@ class Selector:
     ) -> Impression:
         """Choose one arm, and return the impression to send.
 
+        `eligible` lists the arms that may be shown, or maps each to its features.
         With a `unit`, such as a user id, the same policy and request always give the same arm, and with
         assignments every policy does. An application that remembers arms itself passes the unit's as `keep`,
         or None if it has none yet. With `assign=False`, assignments are read and not made.
@@ -215,9 +220,7 @@ class Selector:
         keep: Keep,
         assign: bool,
     ) -> list[Impression]:
-        if isinstance(eligible, str):
-            raise SelectionError("`eligible` is a list of arms, not one string.")
-        allowed = None if eligible is None else [arm if type(arm) is str else _name(arm) for arm in eligible]
+        allowed = None if eligible is None else _named(eligible)
         basis = self._basis(experiment)
         context = _plain(context) if context else None
         unit = None if unit is None else _unit_text(unit)
@@ -241,7 +244,6 @@ class Selector:
             fields["policy_version"] = (
                 rules.version if isinstance(rules, Policy) and rules.experiment == experiment else None
             )
-            fields["eligible"] = None if allowed is None else outcome.among
             impressions = []
             for index, arm in enumerate(outcome.arms):
                 fields["position"], fields["propensity"] = length and index + 1, outcome.propensities[index]
@@ -249,16 +251,35 @@ class Selector:
         else:
             fields["kept"] = True
             impressions = [_impression(fields, outcome.arm)]
+        if allowed is not None:
+            self._describe(impressions, allowed, outcome)
         if self.connection and self.connection.identify:
             return list(map(self.connection.identify, impressions))
         return impressions
+
+    def _describe(
+        self, impressions: list[Impression], allowed: Collection[str], outcome: Assignment | Slate
+    ) -> None:
+        """Fill in what the new impressions say of the eligible arms."""
+        if isinstance(outcome, Slate):
+            if _is_short(outcome.among):
+                for each in impressions:
+                    vars(each)["eligible"] = outcome.among
+            else:
+                sketches = write_sketches(outcome.among, outcome.arms, self._entropy)
+                for each, sketch in zip(impressions, sketches, strict=True):
+                    vars(each)["eligible_sketch"] = sketch
+        if type(allowed) is dict:
+            for each in impressions:
+                if features := allowed[each.arm]:
+                    vars(each)["arm_features"] = _plain(features, each.arm)
 
     def _draw(
         self,
         experiment: str,
         basis: Chooser | ExperimentConfig,
         context: Context | None,
-        allowed: list[str] | None,
+        allowed: Collection[str] | None,
         unit: str | None,
         length: int | None,
         former_arm: str | None = None,
@@ -282,7 +303,7 @@ class Selector:
         experiment: str,
         basis: Chooser | ExperimentConfig,
         context: Context | None,
-        allowed: list[str] | None,
+        allowed: Collection[str] | None,
         unit: str | None,
         keep: Keep,
         assignments: "Assignments | None",
@@ -308,7 +329,7 @@ class Selector:
 
 
 def _before_first_policy(
-    experiment: str, settings: ExperimentConfig, eligible: list[str] | None
+    experiment: str, settings: ExperimentConfig, eligible: Collection[str] | None
 ) -> ActionDistribution:
     if not settings.arms and not eligible:
         raise _no_arms_error(experiment)
@@ -364,15 +385,46 @@ def _name(arm: object) -> str:
     return as_name(bool(arm)) if isinstance(arm, bool | np.bool_) else str(arm)
 
 
+def _named(eligible: Eligible) -> list[str] | dict[str, Any]:
+    """The arms as text. Their features are neither copied nor checked, since few of them will be shown."""
+    named: list[str] | dict[str, Any]
+    if isinstance(eligible, str):
+        raise SelectionError("`eligible` is a list of arms, not one string.")
+    if type(eligible) is dict and _TEXT.issuperset(map(type, eligible)):
+        named = eligible
+    elif type(eligible) is not list and isinstance(eligible, Mapping):
+        named = {_name(arm): features for arm, features in eligible.items()}
+    else:
+        named = [arm if type(arm) is str else _name(arm) for arm in eligible]
+    if len(named) > MAX_CATALOGUE:
+        raise SelectionError(f"`eligible` may have at most {MAX_CATALOGUE:,} arms. Offer a shortlist.")
+    return named
+
+
+def _is_short(arms: list[str]) -> bool:
+    try:
+        return 4 * len(arms) < _MOST_LISTED_BYTES and len(to_json(arms)) <= _MOST_LISTED_BYTES
+    except PydanticSerializationError:  # half a surrogate pair, which still has a key
+        return False
+
+
+_TEXT = frozenset({str})
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
-def _plain(context: Context) -> dict[str, Any]:
-    """A copy that the worker will accept."""
-    plain = dict(context)
+def _plain(features: Context, arm: str | None = None) -> dict[str, Any]:
+    """A copy that the worker will accept, of the context or of an arm's features."""
+    try:
+        plain = dict(features)
+    except (TypeError, ValueError):
+        raise SelectionError(f"{_owner(arm)} must be a mapping from features to their values.") from None
     if not _SCALARS.issuperset(map(type, plain.values())):
         for name, value in plain.items():
             plain[name] = value = value.item() if isinstance(value, np.generic) else value
             if not isinstance(value, str | int | float | None):
-                raise SelectionError(f"context.{name} must be a number, string or boolean.")
+                raise SelectionError(f"{_owner(arm)}.{name} must be a number, string or boolean.")
     return plain
+
+
+def _owner(arm: str | None) -> str:
+    return "context" if arm is None else f"eligible[{arm!r}]"

@@ -10,14 +10,14 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
 from bandit_worker.client.serve.auth import UNAUTHORIZED, AuthMiddleware
-from bandit_worker.client.serve.decisions import Decisions, MayKeep
+from bandit_worker.client.serve.decisions import Decisions, Eligible, MayKeep
 from bandit_worker.client.serve.endpoints import NOT_JSON, TOO_LARGE, Endpoint, Problem, json_response
 from bandit_worker.client.serve.examples import examples_of
 from bandit_worker.client.serve.monitoring import ProcessReport, monitoring_endpoints
 from bandit_worker.client.serve.ofrep import ofrep_endpoints
 from bandit_worker.client.serve.openapi import description_routes, openapi_document
 from bandit_worker.core.errors import NoPolicyError, SelectionError
-from bandit_worker.core.limits import MAX_ARMS, MAX_ID_PARTS, MAX_POSITION
+from bandit_worker.core.limits import MAX_ID_PARTS, MAX_POSITION
 from bandit_worker.messages.events import Feature, Id, Impression, Name, RewardValue, UnitId
 from bandit_worker.messages.policy import Policy
 
@@ -44,8 +44,8 @@ class _Decision(_Request):
     """Optional when the config has only one, or a default one."""
     context: dict[Name, Feature] | None = None
     """The features."""
-    eligible: Annotated[list[Name], Field(max_length=MAX_ARMS)] | None = None
-    """The arms that are allowed."""
+    eligible: Eligible[Name] | None = None
+    """The arms that are allowed: a list, or an object with each one's features."""
     unit: UnitId | _IdParts = None
     """The user, device or session, or the parts of its id. It makes the draw repeatable."""
     send: bool = True

@@ -4,18 +4,25 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Discriminator, Tag
 
 from bandit_worker.client.selector import Selector
 from bandit_worker.config import Config
 from bandit_worker.config.templates import table_of
-from bandit_worker.messages.events import Impression, Name
+from bandit_worker.messages.events import Feature, Impression, Name
 
 _Result = TypeVar("_Result")
 _STORE_THREADS = 16
 _UNLISTED = "(other)"
+
+_Arm = TypeVar("_Arm")
+Eligible = Annotated[
+    Annotated[list[_Arm], Tag("[list]")] | Annotated[dict[Name, dict[Name, Feature] | None], Tag("[object]")],
+    # So that an error speaks only of the form that was sent.
+    Discriminator(lambda value: "[object]" if isinstance(value, dict) else "[list]"),
+]
 
 
 class MayKeep(BaseModel):

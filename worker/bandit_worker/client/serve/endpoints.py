@@ -17,7 +17,7 @@ from bandit_worker.core.limits import MAX_REQUEST_BYTES
 
 _JSON_TYPE = re.compile(rb"application/([^;]*\+)?json *(;|$)", re.IGNORECASE)
 # How pydantic names the member of a union that it tried.
-_UNION_MEMBER = re.compile(r"\.(function-\w+|list|literal)\[.*|(?<=\d)\.(bool|int)$")
+_UNION_MEMBER = re.compile(r"\.(function-\w+|list|literal)\[.*|(?<=\d)\.(bool|int)$|\.\[(list|object)]")
 TOO_LARGE = f"The body is too large: it may have {MAX_REQUEST_BYTES:,} bytes."
 NOT_JSON = "Send a JSON object, with Content-Type: application/json."
 

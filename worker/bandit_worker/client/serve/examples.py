@@ -3,8 +3,10 @@
 from typing import Any
 
 from bandit_worker.config import Config
-from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.config.experiment import ExperimentConfig, Kind
 from bandit_worker.config.templates import is_template
+
+_MOST_OFFERED = 3
 
 
 def examples_of(config: Config) -> dict[str, Any]:
@@ -39,15 +41,24 @@ def _arms(settings: ExperimentConfig) -> list[str]:
     return [arm for arm in settings.arms or ("example-a", "example-b") if arm not in settings.disabled]
 
 
+def _values(features: dict[str, Kind]) -> dict[str, object]:
+    return {
+        name: 1 if kind == "number" else "example" if kind == "category" else kind[0]
+        for name, kind in features.items()
+    }
+
+
 def _decision(config: Config, name: str) -> dict[str, Any]:
     settings = config.experiments[name]
-    context = {feature: 1 if kind == "number" else kind[0] for feature, kind in settings.features.items()}
+    context = _values(settings.features)
+    offered = dict.fromkeys(_arms(settings)[:_MOST_OFFERED], _values(settings.arm_features))
     needs_keep = settings.is_by_unit and settings.sticky and not config.assignments
     return {
         "experiment": name.replace("*", "example"),
         "unit": "example",
         **({"context": context} if context else {}),
         **({} if settings.arms else {"eligible": _arms(settings)}),
+        **({"eligible": offered} if settings.arm_features else {}),
         **({"keep": ""} if needs_keep else {}),
         "send": False,
     }

@@ -1,14 +1,14 @@
 """OpenFeature's remote evaluation protocol (OFREP 0.3): a flag is an experiment, and its variant an arm."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictBool, StrictInt, ValidationError
 from starlette.responses import Response
 
-from bandit_worker.client.serve.decisions import Decisions, MayKeep
+from bandit_worker.client.serve.decisions import Decisions, Eligible, MayKeep
 from bandit_worker.client.serve.endpoints import Endpoint, RequestError, describe_error, json_response
 from bandit_worker.core.errors import NoPolicyError, SelectionError
-from bandit_worker.core.limits import MAX_ARMS, MAX_NAME_LENGTH
+from bandit_worker.core.limits import MAX_NAME_LENGTH
 from bandit_worker.messages.events import Impression, Name, UnitId, as_name
 
 _FLAGS = "/ofrep/v1/evaluate/flags"
@@ -24,8 +24,8 @@ class EvaluationContext(MayKeep):
 
     targeting_key: UnitId = Field(None, alias="targetingKey")
     """The unit. An experiment that attributes by unit needs it."""
-    eligible: Annotated[list[StrictBool | StrictInt | Name], Field(max_length=MAX_ARMS)] | None = None
-    """The arms that are allowed."""
+    eligible: Eligible[StrictBool | StrictInt | Name] | None = None
+    """The arms that are allowed: a list, or an object with each one's features."""
     send: bool = True
     """Whether to send the impression to Kafka."""
 
