@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from bandit_worker.config.experiment import SUBJECT_KEYS, ExperimentConfig
+from bandit_worker.config.experiment import SUBJECT_KEYS, ExperimentConfig, Kind
 from bandit_worker.config.root import Config
 from bandit_worker.core.errors import ConfigError
 
@@ -63,8 +63,10 @@ def classify_settings(old: ExperimentConfig, new: ExperimentConfig) -> Iterator[
     """The part of `classify` for one experiment. The learner starts afresh by it."""
     stays_contextual = old.is_contextual and new.is_contextual
     restarts_regression = {
-        "policy": new.is_contextual and old.spec.link != new.spec.link,
-        "features": stays_contextual and _unordered(old) != _unordered(new),
+        "policy": new.is_contextual and (old.spec.link, old.discovers) != (new.spec.link, new.discovers),
+        "features": stays_contextual and _unordered(old.features) != _unordered(new.features),
+        "arm_features": stays_contextual
+        and _unordered(old.used_arm_features) != _unordered(new.used_arm_features),
         "raw_features": stays_contextual,
     }
     for key in _differing(old, new):
@@ -90,5 +92,5 @@ def _differing(old: BaseModel, new: BaseModel) -> list[str]:
     return [key for key, value in old if value != getattr(new, key)]
 
 
-def _unordered(settings: ExperimentConfig) -> dict[str, object]:
-    return {name: kind if kind == "number" else set(kind) for name, kind in settings.features.items()}
+def _unordered(features: dict[str, Kind]) -> dict[str, object]:
+    return {name: kind if isinstance(kind, str) else set(kind) for name, kind in features.items()}

@@ -212,11 +212,14 @@ class ExperimentConfig(Section):
         return self.arm_features if self.discovers else {}
 
     @property
+    def declared_features(self) -> dict[str, Kind]:
+        """The context's and then the arm's, whether or not the policy reads them."""
+        return self.features | {ARM_FEATURE + name: kind for name, kind in self.arm_features.items()}
+
+    @property
     def model_features(self) -> dict[str, Kind]:
-        """All that the model reads, in the order of a sample's values: the context's, and then the arm's."""
-        return self.used_features | {
-            ARM_FEATURE + name: kind for name, kind in self.used_arm_features.items()
-        }
+        """All that the model reads, in the order of a sample's values."""
+        return self.declared_features if self.discovers else self.used_features
 
     @property
     def vector_size(self) -> int:
@@ -284,10 +287,14 @@ class ExperimentConfig(Section):
                 raise ValueError(
                     f"{key} is for the named regressions, and contextual sets its own; remove it"
                 )
-        if taken := [name for name in self.features if name.startswith(ARM_FEATURE)]:
-            raise ValueError(f"the feature {taken[0]!r} would be taken for one of the arm's; rename it")
         if len(self.features) + len(self.arm_features) > limits.MAX_FEATURES:
             raise ValueError(f"contextual takes at most {limits.MAX_FEATURES} features; declare fewer")
+        return self
+
+    @model_validator(mode="after")
+    def _check_feature_names(self) -> Self:
+        if taken := [name for name in self.features if name.startswith(ARM_FEATURE)]:
+            raise ValueError(f"the feature {taken[0]!r} would be taken for one of the arm's; rename it")
         return self
 
     @model_validator(mode="after")

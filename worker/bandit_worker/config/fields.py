@@ -127,7 +127,7 @@ class ImpressionFields(ClickFields):
     stream: ClassVar[Stream] = "impressions"
 
     features: dict[str, PathText] = Field(default_factory=dict)
-    """A feature's own path, from the root of the record. The others are read from the context."""
+    """A feature's own path, from the root of the record. An arm's is named "arm_features.NAME"."""
     first_position: Literal[0, 1] = 1
     """What the producer calls the first position."""
 

@@ -10,6 +10,7 @@ from typing import Self
 from bandit_worker.config.fields import ClickFields, ImpressionFields, KindConfig
 from bandit_worker.config.paths import HEADERS, KEY, Keys, Path, literal, parse_path, quoted
 from bandit_worker.config.schema_file import SchemaFile
+from bandit_worker.core.feature_values import FEATURE_HOLDERS, holder_of
 from bandit_worker.messages.events import CLICK_METRIC, EVENT_MODELS, STREAMS, Stream
 
 
@@ -46,11 +47,11 @@ class EventMapping:
         own_features = {name: parse_path(text) for name, text in impression.features.items()}
         # With `arm = "experiment.arm"`, the events' own "experiment" is not ours.
         taken = _entered(path for paths in mapped.values() for path in paths)
-        taken |= _entered(own_features.values()) - {"context"}
+        taken |= _entered(own_features.values()) - {*FEATURE_HOLDERS}
         taken |= {"metric"} if metric else set()
         # Nor is "unit_id", with `arm = "unit_id"`.
         read = [*own_features.values(), *(path for paths in mapped.values() for path in paths)]
-        taken |= {"unit_id", "kept"} & {chain[0] for path in read for chain in path.chains()}
+        taken |= {"unit_id", "kept", "seen"} & {chain[0] for path in read for chain in path.chains()}
         paths = {
             field: mapped.get(
                 field, () if field in taken and not info.is_required() else (parse_path(field),)
@@ -74,9 +75,12 @@ class EventMapping:
         )
 
     def feature_paths(self, names: Collection[str]) -> dict[str, Path]:
-        """Where each is read from. One with no path of its own is left out if there is no context."""
-        contexts = self.paths.get("context", ())
-        paths = {name: _inside(context, name) for context in contexts for name in names} | self.own_features
+        """Where each is read from. One with no path of its own is left out if its holder has none."""
+        paths = {
+            feature: _inside(path, name)
+            for feature, (holder, name) in zip(names, map(holder_of, names), strict=True)
+            for path in self.paths.get(holder, ())
+        } | self.own_features
         return {name: paths[name] for name in names if name in paths}
 
 

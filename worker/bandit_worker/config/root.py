@@ -23,6 +23,7 @@ from bandit_worker.config.schema_file import SchemaFile
 from bandit_worker.config.section import Section, suggestion
 from bandit_worker.config.templates import is_template, table_of
 from bandit_worker.core.errors import ConfigError
+from bandit_worker.core.feature_values import ARM_FEATURE
 from bandit_worker.core.limits import MAX_NAME_LENGTH, MAX_SERVE_PROCESSES
 from bandit_worker.messages.events import CLICK_METRIC, STREAMS
 from bandit_worker.messages.problems import describe_problems
@@ -129,16 +130,21 @@ class Config(Section):
         return sorted({name for each in self.experiments.values() for name in each.used_features})
 
     @property
+    def model_features(self) -> list[str]:
+        """With the arms' own, under their prefix."""
+        return sorted({name for each in self.experiments.values() for name in each.model_features})
+
+    @property
     def declared_features(self) -> list[str]:
         """Also those that only `evaluate` uses."""
         tables = (*self.experiments.values(), *self.variants.values())
-        return sorted({name for each in tables for name in each.features})
+        return sorted({name for each in tables for name in each.declared_features})
 
     @property
     def number_features(self) -> set[str]:
         """Those that no experiment takes for a category."""
-        kinds = [each for settings in self.experiments.values() for each in settings.used_features.items()]
-        return set(self.feature_names) - {name for name, kind in kinds if kind != "number"}
+        kinds = [each for settings in self.experiments.values() for each in settings.model_features.items()]
+        return set(self.model_features) - {name for name, kind in kinds if kind != "number"}
 
     @property
     def mappings(self) -> dict[str, EventMapping]:
@@ -311,9 +317,10 @@ class Config(Section):
                 f"declares; {hint}"
             )
         features = self.mappings["impressions"].feature_paths(declared)
-        if lost := [name for name in self.feature_names if name not in features]:
+        if lost := [name for name in self.model_features if name not in features]:
+            holder = "`arm_features`" if lost[0].startswith(ARM_FEATURE) else "the context"
             raise ValueError(
-                f"features are read from the context; give its path in [fields.impression], or give "
+                f"features are read from {holder}; give its path in [fields.impression], or give "
                 f"{lost[0]!r} a path of its own in `features` there"
             )
         return self

@@ -9,8 +9,20 @@ from bandit_worker.core.numbers import parse_number
 
 ARM_FEATURE = "arm_features."
 """Before the name of an arm's feature, wherever it stands beside those of the context."""
+FEATURE_HOLDERS = ("context", "arm_features")
 UNLISTED = -1.0
 """In place of a category's index, for a value that is none of them. An absent value is NaN."""
+
+
+def holder_of(feature: str) -> tuple[str, str]:
+    """The field of an impression that holds it, and its name in there."""
+    name = feature.removeprefix(ARM_FEATURE)
+    return "context" if name == feature else "arm_features", name
+
+
+def feature_field(feature: str) -> str:
+    """Its name beside an impression's own fields."""
+    return ".".join(holder_of(feature))
 
 
 def as_number(value: object) -> float | None:

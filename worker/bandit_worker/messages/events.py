@@ -1,5 +1,6 @@
 """The two input events."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -7,8 +8,11 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     WithJsonSchema,
+    WrapValidator,
     field_validator,
 )
 
@@ -22,7 +26,11 @@ CLICK_METRIC = "click"
 ID_FIELDS = ("impression_id", "unit_id")
 """An event has at least one of them."""
 ID_PART_SEPARATOR = "\x1f"
-SKETCH_PATTERN = r"^[1-9][0-9]{0,8}\.[0-9a-f]{8}\.[0-9a-zA-Z+/=]{8,1280}$"
+_B64 = "[0-9a-zA-Z+/]"
+SKETCH_PATTERN = (
+    rf"^[1-9][0-9]{{0,8}}\.[0-9a-f]{{8}}\.({_B64}{{16}}){{0,79}}({_B64}{{16}}|{_B64}{{11}}=|{_B64}{{6}}==)$"
+)
+"""In base64, three keys of 4 bytes are 16 letters. There are 1 to 240 keys."""
 
 
 def as_text(value: object) -> str:
@@ -40,6 +48,17 @@ def as_name(value: object) -> str:
 def _text_or_integer(max_length: int, *other_types: str) -> WithJsonSchema:
     text = {"type": "string", "minLength": 1, "maxLength": max_length}
     return WithJsonSchema({"anyOf": [text, *({"type": each} for each in ("integer", *other_types))]})
+
+
+def _sketch(value: object, check_pattern: ValidatorFunctionWrapHandler) -> object:
+    with suppress(ValidationError):
+        count, _, keys = (sketch := check_pattern(value)).split(".")
+        if len(keys) * 3 // 16 <= int(count):
+            return sketch
+    raise ValueError(
+        "must be COUNT.DIGEST.KEYS: a number of arms, 8 hex digits, and the keys of 1 to 240 of those arms "
+        "in base64. Send it as the selector gave it, or send `eligible`"
+    )
 
 
 def _scalar(value: object) -> object:
@@ -67,6 +86,7 @@ UnitId = Annotated[
         {"anyOf": [{"type": "string", "maxLength": MAX_ID_LENGTH}, {"type": "integer"}, {"type": "null"}]}
     ),
 ]
+Sketch = Annotated[str, Field(pattern=SKETCH_PATTERN), WrapValidator(_sketch)]
 RewardValue = Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD, allow_inf_nan=False)]
 Feature = Annotated[bool | int | float | str | None, BeforeValidator(_scalar)]
 
@@ -110,7 +130,7 @@ class Impression(_Event):
     policy_version: Annotated[int, Field(ge=0, le=2**63 - 1)] | None = None
     eligible: list[Name] | None = None
     """The arms that were allowed."""
-    eligible_sketch: Annotated[str, Field(pattern=SKETCH_PATTERN)] | None = None
+    eligible_sketch: Sketch | None = None
     """In place of `eligible`, where that would be long: their number, a digest, and their keys."""
     holdout: bool | None = None
     """Whether this was uniform holdout traffic."""

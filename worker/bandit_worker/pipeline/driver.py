@@ -73,7 +73,7 @@ class Driver:
         rows, letters = self._decoder.decode(mappings, input_id, records, now)
         self._places[input_id] = records.topic, records.partition
         if not self._learns:
-            rows.contexts = np.empty((len(rows.impressions), 0))
+            rows.contexts, rows.categories = np.empty((len(rows.impressions), 0)), {}
         return rows, letters
 
     def run_batch(self, rows_by_input: Mapping[int, Rows]) -> Iterator[DeadLetter]:

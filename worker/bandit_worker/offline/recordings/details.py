@@ -26,7 +26,7 @@ from bandit_worker.columns.tokens import (
 from bandit_worker.config import Config
 from bandit_worker.config.mapping import EventMapping
 from bandit_worker.config.paths import ITEM, Keys, Path, parse_path
-from bandit_worker.core.feature_values import as_category, as_number
+from bandit_worker.core.feature_values import as_category, as_number, feature_field
 from bandit_worker.messages.events import ID_PART_SEPARATOR, as_name
 from bandit_worker.offline.recordings.series import as_text, json_text
 from bandit_worker.pipeline.ingest.connect import decimal_or_same, may_have_schema
@@ -44,7 +44,7 @@ _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 def feature_column(name: str) -> str:
-    return f"context.{name}"
+    return feature_field(name)
 
 
 def watched_column(metric: str) -> str:
@@ -100,6 +100,9 @@ class _Impressions:
     def texts(self, path: Path) -> pl.Series:
         texts, is_left = _texts(self._queries, self._queries.tokens(self._evaluate(path)))
         return self._completed(texts, is_left, path, as_category)
+
+    def filled_texts(self, path: Path) -> pl.Series:
+        return self._unless_unset(self.texts(path), "")
 
     def categories(self, path: Path) -> pl.Series:
         return self.texts(path).cast(pl.Categorical)
@@ -171,13 +174,14 @@ class DetailReader:
     """Watches a decoder, so that a record is read once for both."""
 
     def __init__(self, config: Config, features: Mapping[str, bool], in_full: bool) -> None:
-        """`features` says which are numbers. With `in_full`, also the ids, version and whole context."""
+        """`features` says which are numbers. With `in_full`, also the ids, version and whole objects."""
         self.mapping = config.mappings["impressions"]
         paths, feature_paths = self.mapping.paths, self.mapping.feature_paths(features)
         self._columns: dict[str, tuple[tuple[Path, ...], Callable[[_Impressions, Path], pl.Series]]] = {
             "propensity": (paths["propensity"], _Impressions.positive_numbers),
             SAMPLE_WEIGHT: ((parse_path(SAMPLE_WEIGHT),), _Impressions.positive_numbers),
             "eligible": (paths["eligible"], _Impressions.names),
+            "eligible_sketch": (paths["eligible_sketch"], _Impressions.filled_texts),
         }
         for name, is_number in features.items():
             parts = (feature_paths[name],) if name in feature_paths else ()
@@ -189,6 +193,7 @@ class DetailReader:
                 "unit_id": (paths["unit_id"], _Impressions.texts),
                 "policy_version": (paths["policy_version"], _Impressions.integers),
                 "context": (paths["context"], _Impressions.objects),
+                "arm_features": (paths["arm_features"], _Impressions.objects),
             }
         self._frames: list[pl.DataFrame] = []
         self._empty = self._plan(Selection())

@@ -29,7 +29,7 @@ def wanted_features(config: Config) -> dict[str, bool]:
     """Every declared feature, and whether it is only ever a number."""
     features: dict[str, bool] = {}
     for settings in (*config.experiments.values(), *config.variants.values()):
-        for name, kind in settings.features.items():
+        for name, kind in settings.declared_features.items():
             features[name] = features.get(name, True) and kind == "number"
     return features
 

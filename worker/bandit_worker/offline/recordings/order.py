@@ -5,6 +5,7 @@ import numpy as np
 from bandit_worker.columns.kernel import Ints, Table, concatenate
 from bandit_worker.columns.numbering import distinct
 from bandit_worker.core.units import NEVER
+from bandit_worker.pipeline.formats.categories import Spellings, spellings_in
 from bandit_worker.pipeline.formats.inputs import InputTopic, input_id_of
 from bandit_worker.pipeline.formats.shuffle import INVALID_ROW, HeldLetter, Origin, letters_of
 from bandit_worker.pipeline.ingest.records import Rows
@@ -70,6 +71,7 @@ class SortBuffer:
         )
         self._invalid: list[Table] = []
         self._names: dict[int, tuple[str, str]] = {}
+        self._categories: Spellings = {}
         self._held: dict[Origin, HeldLetter] = {}
 
     @property
@@ -83,6 +85,7 @@ class SortBuffer:
         self._clicks.extend(rows.clicks)
         self._invalid.append(rows.invalid)
         self._names |= rows.names
+        self._categories |= rows.categories
         self._held |= {each.origin: each for each in rows.held_letters}
 
     def order(self, lateness: int) -> Ints:
@@ -100,7 +103,10 @@ class SortBuffer:
         keys = self._names if len(self._names) < _FEW_ARMS else np.unique(shown["arm"]).tolist()
         names = {key: self._names[key] for key in keys}
         contexts = self._contexts.rows[numbers[~is_click]]
-        taken = {_SORTED_IMPRESSIONS: Rows(shown, contexts, names=names, invalid=invalid)}
+        categories = spellings_in(contexts, self._categories)
+        taken = {
+            _SORTED_IMPRESSIONS: Rows(shown, contexts, names=names, invalid=invalid, categories=categories)
+        }
         for input_id in distinct(clicks["input_id"].copy())[0].tolist():
             own = clicks.compress(clicks["input_id"] == input_id)
             taken[input_id] = Rows(clicks=own, held_letters=letters_of(own, self._held))

@@ -21,6 +21,7 @@ from bandit_worker.columns.kernel import (
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.outcomes import OUTCOMES
 from bandit_worker.core.units import FOREVER, NEVER
+from bandit_worker.pipeline.formats.categories import Spellings
 from bandit_worker.pipeline.formats.envelope import Format, with_columns
 from bandit_worker.pipeline.formats.shuffle import ArmNames, reward_code
 
@@ -99,7 +100,7 @@ SAMPLE = table_type(
 
 SAMPLE_EXTRAS = ("draw", "offered", "rival")
 """Under `contextual`, these follow a sample's features. `draw` is uniform in [0, 1), and the impression's id
-fixes it. `offered` arms were eligible, and `rival` is the `arm_key` of a random one. Both are NaN if all were.
+fixes it. `offered` arms were eligible, and `rival` is a random one's `arm_key`. Both are NaN if all were.
 """
 
 
@@ -207,8 +208,8 @@ class Evidence(msgspec.Struct, tag="evidence"):
     """The join accepts no earlier event. Where there is no join, the click clock alone closes windows."""
     paired: Table = msgspec.field(default_factory=lambda: np.empty(0, PAIRED_OUTCOME))
     traces: Traces | None = None
-    categories: dict[int, str] = {}
-    """A spelling of each discovered category in the samples' impressions, by the value that stands for it."""
+    categories: Spellings = {}
+    """Of those discovered in the message's impressions. A sample may be of an earlier message's."""
 
 
 class Tick(msgspec.Struct, tag="tick"):

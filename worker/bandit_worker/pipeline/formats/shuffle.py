@@ -13,6 +13,7 @@ from bandit_worker.config.experiment import ExperimentConfig, Reward
 from bandit_worker.core.units import NEVER, micros
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.events import CLICK_METRIC
+from bandit_worker.pipeline.formats.categories import Spellings
 from bandit_worker.pipeline.formats.envelope import Format, with_columns
 from bandit_worker.pipeline.formats.inputs import InputTopic, inputs_from_version_1
 
@@ -69,7 +70,7 @@ NEVER_NEGATIVE = reward_mask("bernoulli", "poisson")
 # and name. A position or click id of 0, and a policy version of NO_VERSION, mean that the event had none.
 NO_VERSION = -1
 RESTRICTED = -2
-"""In place of the version, if `eligible` was given or the arm was kept: no version's weights describe it."""
+"""In place of the version, if eligible arms were given or the arm was kept: no version's weights fit it."""
 _ORIGIN = ("id_low", "id_high", "input_id", "offset")
 HOLDOUT, KEPT = 1, 2
 """An impression's `flags`, as its event has them."""
@@ -92,7 +93,7 @@ CLICK_ROW = table_type(
 )
 """`refused_by` masks the kinds of reward for which the click is invalid: its amount is negative or absent."""
 INVALID_ROW = table_type("id_high", "input_id", "offset", "stream", "is_skipped")
-"""An invalid event, or a record that holds none of ours."""
+"""An invalid event, an impression that was not seen, or a record that holds no event of ours."""
 
 # The round covers offsets [start, end) of an input. The times are its `PartitionWatermark`'s, and it
 # `is_complete` if it had been read to its end.
@@ -203,7 +204,7 @@ class Shuffle(msgspec.Struct):
     parts: Table
     impressions: Table
     contexts: Floats
-    """For each impression, its experiment's `features_key` and then its features. May have no columns."""
+    """For each impression, its experiment's `features_key`, features and extras. May have no columns."""
     clicks: Table
     invalid: Table
     names: ArmNames
@@ -219,6 +220,8 @@ class Shuffle(msgspec.Struct):
     """That credited no late click and no correction, and a message must be judged again as at first."""
     partition_counts: tuple[int, ...] = ()
     """What version 1 had for `topics`."""
+    categories: Spellings = {}
+    """Of the discovered ones in `contexts`."""
 
 
 def clicks_from_version_1(clicks: Table, held: list[HeldLetter]) -> tuple[Table, list[HeldLetter]]:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bytes, Ints, Table, kernel
+from bandit_worker.columns.kernel import Bytes, Ints, Table, inlined, kernel
+from bandit_worker.columns.tokens import LIST
 from bandit_worker.pipeline.formats.shuffle import AUDIENCE_SHIFT, AUDIENCES
 from bandit_worker.pipeline.ingest.mapper import Events
 from bandit_worker.pipeline.ingest.names import hash_name
@@ -10,6 +11,11 @@ from bandit_worker.pipeline.ingest.names import hash_name
 WANTED = (AUDIENCES - 1) << AUDIENCE_SHIFT
 """In a row's `flags`, until it has its number."""
 _ONE_LEAF = np.array([0, -1])
+
+
+@inlined
+def with_audience(flags: int, digest: int) -> int:
+    return flags & ~WANTED | (1 + digest % (AUDIENCES - 1)) << AUDIENCE_SHIFT
 
 
 def number_audiences(events: Events, scratch: Bytes, statuses: Ints, rows: Table) -> None:
@@ -26,9 +32,9 @@ def _number(
     first = 0
     for index, row in enumerate(rows):
         end = first + lists[index]["size"]
-        if not statuses[index] and row["flags"] & WANTED:
+        if not statuses[index] and row["flags"] & WANTED and lists[index]["kind"] == LIST:
             total = 0
             for at in range(first, end):
                 total += hash_name(data, arms[at : at + 1], leaves, 0, scratch)[1]
-            row["flags"] = row["flags"] & ~WANTED | (1 + total % (AUDIENCES - 1)) << AUDIENCE_SHIFT
+            row["flags"] = with_audience(row["flags"], total)
         first = end

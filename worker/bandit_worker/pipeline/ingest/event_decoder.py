@@ -16,6 +16,7 @@ from bandit_worker.config import Config
 from bandit_worker.config.fields import ClickFields, ImpressionFields
 from bandit_worker.config.mapping import EventMapping
 from bandit_worker.core.errors import InvalidRecordError
+from bandit_worker.core.feature_values import FEATURE_HOLDERS
 from bandit_worker.core.limits import CONFIG_WAIT, MAX_ARMS_IN_ALL
 from bandit_worker.core.units import from_datetime, to_datetime
 from bandit_worker.messages.dead_letter import DeadLetter
@@ -26,7 +27,7 @@ from bandit_worker.pipeline.ingest.codecs.json import JsonCodec
 from bandit_worker.pipeline.ingest.document import Selection
 from bandit_worker.pipeline.ingest.experiments import Experiments
 from bandit_worker.pipeline.ingest.extract import Extracted, Extractor
-from bandit_worker.pipeline.ingest.features import plain_context
+from bandit_worker.pipeline.ingest.features import plain_features
 from bandit_worker.pipeline.ingest.headers import decode_headers
 from bandit_worker.pipeline.ingest.mapper import Events, Mapper
 from bandit_worker.pipeline.ingest.queries import Queries
@@ -93,12 +94,16 @@ def _held(input_id: int, records: Records, reward_path: str = "reward") -> list[
 
 def _plain_json(event: Impression | Click, config: Config) -> bytes:
     """A valid event, spelled so that the fast path takes it."""
-    fields = event.model_dump(exclude={"timestamp", "context"})
+    fields = event.model_dump(exclude={"timestamp", *FEATURE_HOLDERS})
     if event.timestamp is not None:
         fields["timestamp"] = to_datetime(min(from_datetime(event.timestamp), 10**17))
-    if isinstance(event, Impression) and event.context:
-        settings = config.settings_of(event.experiment or config.untagged_experiment or "")
-        fields["context"] = plain_context(dict(event.context), settings) if settings else {}
+    if (
+        isinstance(event, Impression)
+        and (event.context or event.arm_features)
+        and (settings := config.settings_of(event.experiment or config.untagged_experiment or ""))
+    ):
+        fields["context"] = plain_features(event.context or {}, settings.used_features)
+        fields["arm_features"] = plain_features(event.arm_features or {}, settings.used_arm_features)
     return to_json(fields)
 
 
@@ -116,7 +121,9 @@ class EventDecoder:
         if self._observer:
             self._observer.select(selection)
         self._config, self._mapping, self._is_live = config, mapping, is_live
-        self._features = mapping.feature_paths(config.declared_features if observer else config.feature_names)
+        self._features = mapping.feature_paths(
+            config.declared_features if observer else config.model_features
+        )
         self._numbers = config.number_features
         self._mapper = Mapper(mapping, self._features, selection, self._numbers)
         self._extractor = Extractor(mapping, self._mapper.leaves, experiments)
@@ -136,11 +143,14 @@ class EventDecoder:
         chunk.is_claimed[events.records] = True
         if mapping.where or mapping.each:
             records = records.take(events.records)
-        table, statuses, contexts, _ = fast = self._extract(self._extractor, chunk, records, events)
+        table, statuses, contexts, _, categories = fast = self._extract(
+            self._extractor, chunk, records, events
+        )
         rows, letters = Rows(), list[DeadLetter]()
         if statuses.any():
             reasons = self._take_slow_path(chunk, records, events, fast)
-            for index in np.flatnonzero(statuses > extract.DEFERRED).tolist():
+            is_unseen = statuses == extract.UNSEEN
+            for index in np.flatnonzero((statuses > extract.DEFERRED) & ~is_unseen).tolist():
                 reasons[index] = extract.REASONS[statuses[index]]
             is_recent = table["time"] > chunk.now - CONFIG_WAIT
             is_early = (statuses == extract.UNKNOWN_EXPERIMENT) & is_recent & self._is_live
@@ -150,12 +160,15 @@ class EventDecoder:
             # to the same shard either way, or it could be counted in two.
             id_highs = table["id_high"][list(reasons)]
             rows, letters = rejected(mapping.stream, input_id, records, reasons, id_highs)
+            if is_unseen.any():
+                rows.skip_unseen(table.compress(is_unseen))
             rows.early, kept = early, np.flatnonzero(statuses == extract.VALID)
             table, contexts, records = table.take(kept), contexts.take(kept, axis=0), records.take(kept)
         if self._observer:
             self._observer.read(chunk, events, np.flatnonzero(statuses == extract.VALID))
         if mapping.stream == "impressions":
             rows.impressions, rows.contexts, rows.names = table, contexts, self._names
+            rows.categories = categories
         else:
             rows.clicks, rows.held_letters = table, self._hold(input_id, records, table)
         return rows, letters
@@ -208,8 +221,9 @@ class EventDecoder:
             plain = replace(records.take(indexes), values=Slices.of(list(respelled.values())))
             queries = Queries(self._plain_selection, self._plain_codec.read(plain), plain)
             slow = self._extract(self._plain_extractor, chunk, plain, self._plain_mapper.find(queries))
-            for whole, part in zip(fast, slow, strict=True):
+            for whole, part in zip(fast[:-1], slow[:-1], strict=True):
                 whole[indexes] = part
+            fast.categories.update(slow.categories)
         return reasons
 
     def _extract(self, extractor: Extractor, chunk: Chunk, records: Records, events: Events) -> Extracted:

@@ -1,6 +1,7 @@
 """What the fast path must know of each experiment."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,12 +10,21 @@ from bandit_worker.columns.kernel import concatenate, table_type, take_rows
 from bandit_worker.config import Config
 from bandit_worker.config.templates import is_template, table_of
 from bandit_worker.core.limits import MAX_EXPERIMENTS, MAX_NAME_LENGTH
+from bandit_worker.pipeline.formats.evidence import SAMPLE_EXTRAS
 from bandit_worker.pipeline.formats.shuffle import Rule
 from bandit_worker.pipeline.ingest.features import FeatureTables
 
 _RULE = table_type(
     "key", "window", "reward_code", "watch", "is_compared", "features_key", "first_feature", "features"
 )
+
+
+class Layout(NamedTuple):
+    """Of a row of `contexts`."""
+
+    discovered: dict[int, int]
+    """The column of each discovered category, and its place among all features."""
+    first_extra: int
 
 
 def _key(table: str) -> int:
@@ -29,13 +39,23 @@ class Experiments:
         self.names = sorted(config.experiments, key=_key)
         self.settings = [config.experiments[name] for name in self.names]
         self.features, self.rules = FeatureTables(self.settings), np.empty(len(self.names), _RULE)
-        first_feature = 0
+        self.layouts: dict[int, Layout] = {}
+        """Of the experiments that discover, by `features_key`."""
+        first_feature = self.context_width = 0
         for index, (name, each) in enumerate(zip(self.names, self.settings, strict=True)):
             rule = Rule.of(each)
             join_rule = (_key(name), rule.window, rule.reward_code, rule.watch, each.is_compared)
-            self.rules[index] = (*join_rule, each.features_key, first_feature, len(each.used_features))
-            first_feature += len(each.used_features)
-        self.context_width = int((self.rules["features"] + 1)[self.rules["features_key"] > 0].max(initial=0))
+            kinds = list(each.model_features.values())
+            self.rules[index] = (*join_rule, each.features_key, first_feature, len(kinds))
+            if each.discovers:
+                discovered = {
+                    1 + at: first_feature + at for at, kind in enumerate(kinds) if kind == "category"
+                }
+                self.layouts[each.features_key] = Layout(discovered, 1 + len(kinds))
+            if each.is_contextual:
+                width = 1 + len(kinds) + len(SAMPLE_EXTRAS) * each.discovers
+                self.context_width = max(self.context_width, width)
+            first_feature += len(kinds)
         self._templates = {name: self.rules[at] for at, name in enumerate(self.names) if is_template(name)}
         self._configured, self.untagged_name = self.rules, config.untagged_experiment
         self.add([])

@@ -16,11 +16,14 @@ from bandit_worker.columns.kernel import (
     kernel,
     table_type,
 )
+from bandit_worker.columns.numbering import distinct
 from bandit_worker.columns.tokens import NULL, TEXT, number_of
 from bandit_worker.config.mapping import EventMapping
+from bandit_worker.core.feature_values import feature_field
 from bandit_worker.core.limits import MAX_ID_PARTS
 from bandit_worker.core.units import MINUTE
 from bandit_worker.messages.events import CLICK_METRIC
+from bandit_worker.pipeline.formats.categories import Spellings
 from bandit_worker.pipeline.formats.shuffle import (
     BY_BOTH,
     BY_IMPRESSION,
@@ -39,17 +42,21 @@ from bandit_worker.pipeline.formats.shuffle import (
     metric_key,
     reward_mask,
 )
-from bandit_worker.pipeline.ingest.audiences import WANTED, number_audiences
+from bandit_worker.pipeline.ingest.audiences import WANTED, number_audiences, with_audience
+from bandit_worker.pipeline.ingest.categories import discover
+from bandit_worker.pipeline.ingest.draws import draw_extras
 from bandit_worker.pipeline.ingest.experiments import Experiments
-from bandit_worker.pipeline.ingest.features import Vocabulary, feature_field, read_features
+from bandit_worker.pipeline.ingest.features import Vocabulary, read_features
+from bandit_worker.pipeline.ingest.lists import gather
 from bandit_worker.pipeline.ingest.mapper import Events
-from bandit_worker.pipeline.ingest.names import SCRATCH_BYTES, hash_name, token_text
+from bandit_worker.pipeline.ingest.names import SCRATCH_BYTES, hash_name, token_texts
 from bandit_worker.pipeline.ingest.records import Records
+from bandit_worker.pipeline.ingest.sketches import sketch_digest
 from bandit_worker.pipeline.ingest.times import DECLINED, token_time
 
 FUTURE_TOLERANCE = 5 * MINUTE
 
-VALID, DEFERRED, NO_TIME, FUTURE, NO_EXPERIMENT, UNKNOWN_EXPERIMENT, NO_UNIT, NO_ID = range(8)
+VALID, DEFERRED, NO_TIME, FUTURE, NO_EXPERIMENT, UNKNOWN_EXPERIMENT, NO_UNIT, NO_ID, UNSEEN = range(9)
 REASONS = {
     NO_TIME: "timestamp: Field required, since the record has no time of its own",
     FUTURE: "timestamp: more than 5 minutes in the future; check the producer's clock and time zone",
@@ -61,10 +68,10 @@ REASONS = {
 
 _FIELDS = (
     *("impression_id", "timestamp", "arm", "experiment", "position", "holdout", "policy_version", "eligible"),
-    *("unit_id", "kept", "reward", "click_id", "metric"),
+    *("unit_id", "kept", "eligible_sketch", "seen", "reward", "click_id", "metric"),
 )
 _ID, _TIME, _ARM, _EXPERIMENT, _POSITION, _HOLDOUT, _POLICY_VERSION, _ELIGIBLE = range(8)
-_UNIT, _KEPT, _REWARD, _CLICK_ID, _METRIC = range(8, len(_FIELDS))
+_UNIT, _KEPT, _SKETCH, _SEEN, _REWARD, _CLICK_ID, _METRIC = range(8, len(_FIELDS))
 _FIRST_FEATURE = len(_FIELDS)
 
 # For some metric: the kinds of reward for which its clicks need an amount, and how it is attributed.
@@ -77,6 +84,7 @@ class Extracted(NamedTuple):
     contexts: Floats
     arms: Ints
     """The rows' arms again, side by side. 0 unless the row is a valid impression."""
+    categories: Spellings
 
 
 class _Origins(NamedTuple):
@@ -127,8 +135,7 @@ class Extractor:
         known.forget_old()
         extracted = self._extract(input_id, records, events, now)
         if known.has_templates and (is_new := extracted.statuses == UNKNOWN_EXPERIMENT).any():
-            tokens = events.tokens[is_new, self._leaves[_EXPERIMENT, 0]].tolist()
-            known.add({token_text(events.text, *each) for each in tokens})
+            known.add(set(token_texts(events.text, events.tokens[is_new, self._leaves[_EXPERIMENT, 0]])))
             extracted = self._extract(input_id, records, events, now)
         return extracted
 
@@ -149,19 +156,38 @@ class Extractor:
                 *shared, known.rules, known.untagged, features.features, features.vocabulary, contexts, arms
             )
             number_audiences(events, self._scratch, statuses, rows)
-        return Extracted(rows, statuses, contexts, arms)
+        extracted = Extracted(rows, statuses, contexts, arms, {})
+        if known.layouts and not is_click:
+            self._discover(events, extracted)
+        return extracted
+
+    def _discover(self, events: Events, extracted: Extracted) -> None:
+        """Fills in what only `contextual` reads: its categories and its extras."""
+        contexts, layouts = extracted.contexts, self._experiments.layouts
+        keys = contexts[:, 0].astype(np.int64) * (extracted.statuses == VALID)
+        for key in layouts.keys() & distinct(keys)[0].tolist():
+            which, (discovered, first) = np.flatnonzero(keys == key), layouts[key]
+            for column, feature in discovered.items():
+                tokens = self._tokens(events, _FIRST_FEATURE + feature, which)
+                contexts[which, column], spellings = discover(tokens, events.text)
+                extracted.categories.update(spellings)
+            sketches = self._tokens(events, _SKETCH, which)
+            extras = draw_extras(events, sketches, extracted.rows, which, self._scratch)
+            contexts[which, first : first + extras.shape[1]] = extras
+
+    def _tokens(self, events: Events, field: int, which: Ints) -> Table:
+        return gather(events.tokens, self._leaves.item(field, 0) % events.tokens.shape[1], which)
 
     def names(self, records: Table, data: Bytes) -> list[tuple[str, str]]:
         """The experiments and arms of impressions that were found valid."""
         known = self._experiments
-        experiments, arms = (records[:, self._leaves[field, 0]].tolist() for field in (_EXPERIMENT, _ARM))
-        return [
-            (
-                (known.untagged_name or "") if experiment[0] == NULL else token_text(data, *experiment),
-                token_text(data, *arm),
-            )
-            for experiment, arm in zip(experiments, arms, strict=True)
-        ]
+        tags, arms = (records[:, self._leaves[field, 0]] for field in (_EXPERIMENT, _ARM))
+        experiments, is_tagged = (
+            np.full(len(records), known.untagged_name or "", object),
+            tags["kind"] != NULL,
+        )
+        experiments[is_tagged] = token_texts(data, tags[is_tagged])
+        return list(zip(experiments.tolist(), token_texts(data, arms), strict=True))
 
 
 @inlined
@@ -250,12 +276,18 @@ def _extract_impressions(
             HOLDOUT * tokens[leaves[_HOLDOUT, 0]]["value"] | KEPT * tokens[leaves[_KEPT, 0]]["value"]
         )
         row["policy_version"] = NO_VERSION if version["kind"] == NULL else version["value"]
-        is_restricted = tokens[leaves[_ELIGIBLE, 0]]["kind"] != NULL
-        row["flags"] |= WANTED * (is_restricted and experiment >= 0 and rule["is_compared"] != 0)
+        sketch, seen = tokens[leaves[_SKETCH, 0]], tokens[leaves[_SEEN, 0]]
+        is_restricted = tokens[leaves[_ELIGIBLE, 0]]["kind"] != NULL or sketch["kind"] != NULL
+        if is_restricted and experiment >= 0 and rule["is_compared"]:
+            row["flags"] |= WANTED
+            if sketch["kind"] != NULL:
+                row["flags"] = with_audience(row["flags"], sketch_digest(data, sketch))
         if is_restricted or row["flags"] & KEPT:
             row["policy_version"] = RESTRICTED
         if is_exposure and row["unit"]:
             (row["id_low"], row["id_high"]), row["unit_experiment"] = id_of_unit(row["unit"]), key
+        if seen["kind"] != NULL and not seen["value"]:
+            statuses[index] = status = UNSEEN
         if status != VALID:
             continue
         if experiment < 0:

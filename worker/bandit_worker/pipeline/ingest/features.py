@@ -1,6 +1,6 @@
 """Reads the features that the config declares out of an impression."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -8,19 +8,16 @@ import numpy as np
 from bandit_worker.columns.hashing import hash_bytes, hash_text
 from bandit_worker.columns.kernel import Bytes, Floats, Ints, Row, Table, inlined, kernel, table_type
 from bandit_worker.columns.tokens import BOOLEAN, FLOAT, INTEGER, NULL, TEXT, as_float
-from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.config.experiment import ExperimentConfig, Kind
 from bandit_worker.core.feature_values import UNLISTED, Categories, as_category, as_number
 from bandit_worker.pipeline.ingest.folding import FOLD, fold_table, write_folded
 from bandit_worker.pipeline.ingest.names import hash_name
 
 # A feature's categories are a run of rows in one table. A number has none.
+_DISCOVERED = -1  # in place of their count
 _FEATURE = table_type("first_category", "categories", floats=("if_false", "if_true"))
 # The hashes of its name and of its folded name (0 if another shares that), and the float that spells it.
 _CATEGORY = table_type("exact", "folded", floats=("number",))
-
-
-def feature_field(name: str) -> str:
-    return f"context.{name}"
 
 
 class Vocabulary(NamedTuple):
@@ -42,11 +39,12 @@ class FeatureTables:
     """Every experiment's features, one experiment after another."""
 
     def __init__(self, experiments: list[ExperimentConfig]) -> None:
-        declared = [each for settings in experiments for each in settings.used_features.items()]
+        declared = [each for settings in experiments for each in settings.model_features.items()]
         features, rows, longest = [], list[tuple[int, int, float]](), 0
         for _, kind in declared:
-            categories = Categories(() if kind == "number" else kind)
-            features.append((len(rows), len(categories.exact), *map(categories.index, (False, True))))
+            categories = Categories(() if isinstance(kind, str) else kind)
+            count = _DISCOVERED if kind == "category" else len(categories.exact)
+            features.append((len(rows), count, *map(categories.index, (False, True))))
             rows += _category_rows(categories)
             longest = max([longest, *(len(name.encode()) for name in categories.folded)])
         self.names, self.features = [name for name, _ in declared], np.array(features, _FEATURE)
@@ -54,10 +52,12 @@ class FeatureTables:
         self.vocabulary = Vocabulary(np.array(rows, _CATEGORY), folds, np.empty(longest, np.uint8))
 
 
-def plain_context(context: dict[str, object], settings: ExperimentConfig) -> dict[str, object]:
+def plain_features(values: Mapping[str, object], kinds: dict[str, Kind]) -> dict[str, object]:
     """Spelled so that `read_features` takes it."""
-    kinds = settings.used_features.items()
-    return {name: (as_number if kind == "number" else as_category)(context.get(name)) for name, kind in kinds}
+    return {
+        name: (as_number if kind == "number" else as_category)(values.get(name))
+        for name, kind in kinds.items()
+    }
 
 
 @kernel
@@ -85,10 +85,10 @@ def read_features(
     known: Vocabulary,
     values: Floats,
 ) -> bool:
-    """As `Encoder.values` gives them. False if a value needs `plain_context` first."""
+    """As `Encoder.values` gives them, but for discovered categories. False if one needs `plain_features`."""
     for index in range(len(features)):
         feature, token = features[index], tokens[leaves[index, 0]]
-        if token["kind"] == NULL:
+        if token["kind"] == NULL or feature["categories"] == _DISCOVERED:
             values[index] = np.nan
         elif not feature["categories"]:
             if token["kind"] != FLOAT and token["kind"] != INTEGER and token["kind"] != BOOLEAN:

@@ -20,16 +20,17 @@ from bandit_worker.columns.tokens import (
 )
 from bandit_worker.config.mapping import EventMapping
 from bandit_worker.config.paths import VIRTUAL_FIELDS, Path, parse_path
+from bandit_worker.core.feature_values import FEATURE_HOLDERS, feature_field, holder_of
 from bandit_worker.core.limits import MAX_ITEMS
 from bandit_worker.messages.events import EVENT_MODELS, JsonSchema, Stream
 from bandit_worker.pipeline.ingest.connect import may_have_schema
 from bandit_worker.pipeline.ingest.constraints import Constraints
 from bandit_worker.pipeline.ingest.document import Selection, is_selectable
-from bandit_worker.pipeline.ingest.features import feature_field
 from bandit_worker.pipeline.ingest.lists import beside
 from bandit_worker.pipeline.ingest.numbers import read_numbers
 from bandit_worker.pipeline.ingest.operators import FALSE, TRUE, UNDECIDED, choose, unknown_where
 from bandit_worker.pipeline.ingest.queries import Place, Queries, take
+from bandit_worker.pipeline.ingest.sketches import malformed_sketches
 from bandit_worker.pipeline.ingest.times import DECLINED, INSTANT, is_plain, read_time_lists, read_times
 from bandit_worker.pipeline.ingest.unset import UNSET_RULE, takes_zero, with_unset_replaced
 
@@ -59,9 +60,11 @@ def _field_schemas(stream: Stream) -> dict[str, JsonSchema]:
 
 
 def read_paths(mapping: EventMapping, features: Mapping[str, Path]) -> dict[str, tuple[Path, ...]]:
-    """The fields that the worker looks at. A context matters only if a feature is in it."""
-    is_context_read = not features.keys() <= mapping.own_features.keys()
-    return {field: paths for field, paths in mapping.paths.items() if field != "context" or is_context_read}
+    """The fields that the worker looks at. One that holds features matters only if some are read from it."""
+    unread = {*FEATURE_HOLDERS} - {
+        holder_of(each)[0] for each in features.keys() - mapping.own_features.keys()
+    }
+    return {field: paths for field, paths in mapping.paths.items() if field not in unread}
 
 
 class Mapper:
@@ -140,6 +143,8 @@ class Mapper:
             if not len(table) or mapping.time_format or not is_plain(table[:, leaf], queries.text):
                 table = copy_tokens(table)
                 is_deferred |= self._read_times(queries, root, path, table[:, leaf])
+        for leaf in self.leaves.get("eligible_sketch", ()):
+            is_deferred |= malformed_sketches(table, leaf, queries.text)
         eligible = None
         for path, leaf in zip(
             mapping.paths.get("eligible", ()), self.leaves.get("eligible", ()), strict=True

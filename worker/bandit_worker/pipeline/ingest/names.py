@@ -3,9 +3,9 @@
 import numpy as np
 
 from bandit_worker.columns.hashing import hash_bytes
-from bandit_worker.columns.kernel import Bytes, Ints, Table, inlined, kernel
+from bandit_worker.columns.kernel import Bytes, Ints, Row, Table, inlined, kernel
 from bandit_worker.columns.memory import copy_bytes
-from bandit_worker.columns.tokens import BOOLEAN, INTEGER, NULL, TEXT, UNSIGNED
+from bandit_worker.columns.tokens import BOOLEAN, INTEGER, NULL, TEXT, UNSIGNED, texts_of
 from bandit_worker.core.limits import MAX_ID_LENGTH, MAX_ID_PARTS
 from bandit_worker.messages.events import ID_PART_SEPARATOR
 
@@ -30,6 +30,20 @@ def _write_digits(scratch: Bytes, at: int, value: int, negative: bool) -> int:
 
 
 @inlined
+def write_token(data: Bytes, token: Row, scratch: Bytes, at: int) -> int:
+    """Spells a text, an integer or a boolean, and returns where it ends."""
+    if token["kind"] == TEXT:
+        copy_bytes(scratch, at, data, token["value"], token["size"])
+        return int(at + token["size"])
+    if token["kind"] == BOOLEAN:
+        for letter in _TRUE if token["value"] else _FALSE:
+            scratch[at] = letter
+            at += 1
+        return at
+    return _write_digits(scratch, at, token["value"], token["kind"] == INTEGER and token["value"] < 0)
+
+
+@inlined
 def hash_name(data: Bytes, tokens: Table, leaves: Ints, seed: int, scratch: Bytes) -> tuple[bool, int, int]:
     """Whether the leaves spell a name or id, and its hash. `leaves` ends at the first -1."""
     first = tokens[leaves[0]]
@@ -48,19 +62,19 @@ def _hash_parts(data: Bytes, tokens: Table, leaves: Ints, seed: int, scratch: By
         token = tokens[leaf]
         if token["kind"] == NULL:
             return False, 0, 0
-        if token["kind"] == TEXT:
-            copy_bytes(scratch, end, data, token["value"], token["size"])
-            end += token["size"]
-        elif token["kind"] == BOOLEAN:
-            for letter in _TRUE if token["value"] else _FALSE:
-                scratch[end] = letter
-                end += 1
-        else:
-            end = _write_digits(scratch, end, token["value"], token["kind"] == INTEGER and token["value"] < 0)
+        end = write_token(data, token, scratch, end)
         scratch[end] = _SEPARATOR
         end += 1
     low, high = hash_bytes(scratch, 0, max(end - 1, 0), seed)
     return 0 < end - 1 <= MAX_ID_LENGTH, low, high
+
+
+def token_texts(data: Bytes, tokens: Table) -> list[str]:
+    if (tokens["kind"] == TEXT).all():
+        return list(map(bytes.decode, texts_of(tokens, data).tolist()))
+    if (tokens["kind"] == INTEGER).all():
+        return list(map(str, tokens["value"].tolist()))
+    return [token_text(data, *each) for each in tokens.tolist()]
 
 
 def token_text(data: Bytes, kind: int, size: int, value: int) -> str:

@@ -10,6 +10,7 @@ from bandit_worker.columns.kernel import Floats, Ints, Table, concatenate, stack
 from bandit_worker.columns.slices import Slices, runs
 from bandit_worker.core.units import NEVER
 from bandit_worker.pipeline.formats import shuffle
+from bandit_worker.pipeline.formats.categories import Spellings
 
 CHUNK_RECORDS = 4096
 CHUNK_BYTES = 2 << 20
@@ -63,9 +64,20 @@ class Rows:
     """The experiment and arm behind each arm key, and maybe others. A decoder's chunks share it."""
     held_letters: list[shuffle.HeldLetter] = field(default_factory=list)
     early: list[shuffle.EarlyImpression] = field(default_factory=list)
+    categories: Spellings = field(default_factory=dict)
+    """Those that were discovered in the contexts."""
+    unseen: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    """The `id_low` of each impression that is skipped since it was not in view."""
 
     def __len__(self) -> int:
         return len(self.impressions) + len(self.clicks) + len(self.invalid)
+
+    def skip_unseen(self, impressions: Table) -> None:
+        skipped = np.zeros(len(impressions), shuffle.INVALID_ROW)
+        for column in ("id_high", "input_id", "offset"):
+            skipped[column] = impressions[column]
+        skipped["is_skipped"], self.unseen = True, impressions["id_low"].copy()
+        self.invalid = concatenate([self.invalid, skipped], shuffle.INVALID_ROW)
 
     def hide_units(self, can_read_again: bool) -> None:
         """Marks each held record in which any event has a unit, and leaves out its bytes if it can."""
@@ -106,4 +118,7 @@ class Rows:
             merged.names = merged.names | names if merged.names else names
         merged.held_letters = [letter for chunk in chunks for letter in chunk.held_letters]
         merged.early = [each for chunk in chunks for each in chunk.early]
+        merged.unseen = concatenate([chunk.unseen for chunk in chunks], merged.unseen.dtype)
+        for chunk in chunks:
+            merged.categories |= chunk.categories
         return merged

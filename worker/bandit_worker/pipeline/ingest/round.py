@@ -8,6 +8,7 @@ import numpy as np
 from bandit_worker.columns.grouping import Splitter
 from bandit_worker.columns.kernel import Floats, Ints, Table, stack
 from bandit_worker.columns.numbering import Numbering
+from bandit_worker.pipeline.formats.categories import Spellings, spellings_in
 from bandit_worker.pipeline.formats.inputs import InputTopic
 from bandit_worker.pipeline.formats.shuffle import (
     CLICK_ROW,
@@ -42,6 +43,7 @@ class Round:
         )
         self._contexts: list[tuple[Ints, Floats]] = []
         self._arms, self._names = Numbering(), list[tuple[str, str]]()
+        self._categories: Spellings = {}
         self._held: dict[Origin, HeldLetter] = {}
         self._early: list[list[EarlyImpression]] = [[] for _ in range(shards)]
         self._text_bytes = 0
@@ -65,6 +67,11 @@ class Round:
             new_names = list(map(rows.names.__getitem__, self._arms.keys[len(self._names) :].tolist()))
             self._names += new_names
             self._text_bytes += len(msgspec.msgpack.encode(new_names)) + _NAME_OVERHEAD_BYTES * len(new_names)
+            new_categories = {
+                key: text for key, text in rows.categories.items() if key not in self._categories
+            }
+            self._categories |= new_categories
+            self._text_bytes += len(msgspec.msgpack.encode(new_categories)) if new_categories else 0
 
     def most_message_bytes(self, context_width: int) -> int:
         """That one shard's message, or the evidence from it, can hold."""
@@ -97,6 +104,7 @@ class Round:
                 last_clicks=last_clicks,
                 early=early,
                 rules=rules,
+                categories=spellings_in(contexts, self._categories) if self._shards > 1 else self._categories,
             )
 
     def _split_contexts(self) -> list[Floats]:

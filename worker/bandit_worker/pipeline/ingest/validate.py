@@ -1,5 +1,6 @@
 """The slow path, and the reference for the fast one: the jmespath library and pydantic, on one record."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
@@ -11,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from bandit_worker.config.mapping import EventMapping, path_setting
 from bandit_worker.config.paths import HEADERS, ITEM, KEY, VIRTUAL_FIELDS, Keys, Path, quoted
 from bandit_worker.core.errors import InvalidRecordError
+from bandit_worker.core.feature_values import holder_of
 from bandit_worker.core.limits import MAX_ITEMS
 from bandit_worker.core.numbers import parse_number
 from bandit_worker.messages.events import EVENT_MODELS, ID_PART_SEPARATOR, Click, Impression, as_text
@@ -79,17 +81,19 @@ class ParsedRecord:
     def event(
         self, mapping: EventMapping, features: Mapping[str, Path], item: int, numbers: Collection[str] = ()
     ) -> Impression | Click:
-        """Its context holds the features, and nothing else. `numbers` are those that are numbers."""
+        """Its objects hold the features, and nothing else. `numbers` are those that are numbers."""
         root, paths, fields = self.with_item(mapping, item), read_paths(mapping, features), {}
         for field, parts in paths.items():
             found = search(parts[0], root) if len(parts) == 1 else _composite(root, field, parts)
             if found is None or (isinstance(self.root, ZerosOmitted) and is_unset(mapping, field, found)):
                 continue
             fields[field] = _number(root, field, parts[0], found) if field in NUMBER_FIELDS else found
-        if features and isinstance(fields.get("context", {}), dict):
-            fields["context"] = {
-                name: _feature(root, name, path, name in numbers) for name, path in features.items()
-            }
+        held = defaultdict[str, dict[str, Any]](dict)
+        for feature, path in features.items():
+            holder, name = holder_of(feature)
+            if isinstance(fields.get(holder, {}), dict):
+                held[holder][name] = _feature(root, feature, path, feature in numbers)
+        fields |= held
         if "position" in fields:
             with suppress(ValidationError):
                 fields["position"] = _as_integer(fields["position"]) + 1 - mapping.first_position

@@ -134,6 +134,7 @@ class Shard:
             is_input_complete=self._inputs.is_input_complete,
             paired=concatenate(changes.paired, PAIRED_OUTCOME),
             traces=changes.traces(),
+            categories=message.categories,
         )
         return Joined(evidence, changes.dead_letters)
 

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from bandit_worker.config import Config
 from bandit_worker.config.paths import HEADERS, ITEM, Keys, Node, Path, parse_path
+from bandit_worker.core.feature_values import holder_of
 from bandit_worker.messages.events import ID_FIELDS
 from bandit_worker.offline.recordings.details import SAMPLE_WEIGHT
 from bandit_worker.offline.recordings.joined import wanted_features
@@ -31,7 +32,9 @@ _FIELD_USES = dict.fromkeys(NUMBER_FIELDS, Use.NUMBER) | {
     "timestamp": Use.TIME,
     "holdout": Use.BOOLEAN,
     "kept": Use.BOOLEAN,
+    "seen": Use.BOOLEAN,
     "context": Use.NESTED,
+    "arm_features": Use.NESTED,
     "eligible": Use.NESTED,
 }
 _LITERAL_USES = {bool: Use.BOOLEAN, int: Use.NUMBER, float: Use.NUMBER}
@@ -53,7 +56,9 @@ class Columns:
             for feature, path in mapping.feature_paths(features).items():
                 paths.append((path, Use.NUMBER_FEATURE if features[feature] else Use.BOOLEAN))
                 if feature not in mapping.own_features:
-                    self._aliases[plain_name(feature)] = next(path.chains())
+                    self._aliases[plain_name(feature)] = keys = next(path.chains())
+                    # An arm's feature has its bare name too, unless one of the context's has that.
+                    self._aliases.setdefault(plain_name(holder_of(feature)[1]), keys)
         self.uses: dict[Keys, set[Use]] = defaultdict(set)
         for found, use in paths:
             for keys, each in _uses(found.tree, use) if found else ():
