@@ -174,7 +174,8 @@ def test_the_selector_example(deploy, tmp_path):
 @pytest.mark.parametrize("command", [each for each in SIMULATIONS if each != "bandit-worker simulate"])
 @pytest.mark.slow
 def test_a_simulation(command, tmp_path):
-    (tmp_path / "checkout.toml").write_text(blocks("docs/simulate.md", "toml")[0])
+    for name, text in zip(("checkout.toml", "banner.toml"), blocks("docs/simulate.md", "toml"), strict=True):
+        (tmp_path / name).write_text(text)
     assert output_of(typed(command, "--runs", 1), tmp_path)
 
 

@@ -19,6 +19,10 @@ goal = "purchase"
 attribution_window = "1d"
 watch = { refund = { max_lift = 0.1 }, wait = { reward = "gaussian" } }
 
+[experiments.feed]
+policy = "contextual"
+features = { device = ["phone", "desktop"], age = "number" }
+
 [experiments.banner]
 arms = ["a", "b"]
 priors = { a = { mean = 0.1, impressions = 10 }, b = { mean = 0.3, impressions = 10 } }
@@ -77,6 +81,16 @@ def test_the_config_supplies_arms_and_settings(simulate):
 
 
 @pytest.mark.slow
+def test_with_context_there_is_no_verdict_to_report(simulate):
+    command = (
+        "c.toml --experiment feed --rates 10%,30% --rates age<35:30%,10% --duration 20m --policy thompson"
+    )
+    text = simulate(command)
+    assert "each visitor's best arm would earn 99.9 clicks from 333 visitors" in text
+    assert "decided" not in text
+
+
+@pytest.mark.slow
 def test_a_unit_experiment_reports_its_comparisons_and_stops(simulate):
     command = "c.toml --experiment checkout --policy thompson --rates 4%,5% --traffic 3000/h --rates refund:"
     harmful, harmless = (
@@ -111,7 +125,15 @@ def test_a_unit_experiment_reports_its_comparisons_and_stops(simulate):
         ("--delay 1h", "shorter than the attribution window, 10m"),
         ("--deviation 1", "gaussian"),
         ("--policy tompson", "did you mean 'thompson'"),
-        ("--policy lin-ucb", "have no context"),
+        ("--scenario steady --policy lin-ucb", "have no context"),
+        ("--rates age<3:1%,2%", "declare it under `features`"),
+        ("c.toml --experiment feed --rates devise=phone:1%,2%,3%", "did you mean 'device'"),
+        ("c.toml --experiment feed --rates device=phon:1%,2%,3%", "did you mean 'phone'"),
+        ("c.toml --experiment feed --rates device<3:1%,2%,3%", "has categories"),
+        ("c.toml --experiment feed --rates age=3:1%,2%,3%", "give it a bound"),
+        ("c.toml --experiment feed --rates age<3:1%,2%", "each of the 3 arms"),
+        ("c.toml --experiment feed --traffic 100/s", "This has 17,280,000. Lower --traffic"),
+        ("c.toml --experiment checkout --policy lin-ts --returning 5%", "come once"),
         ("--scenario stedy", "did you mean 'steady'"),
         ("--scenario steady --traffic 1/s", "Leave out --traffic"),
         ("--plot nowhere/a.png", "Cannot save"),

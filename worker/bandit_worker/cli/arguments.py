@@ -39,7 +39,7 @@ def _describe_simulate(command: argparse.ArgumentParser) -> None:
     add("--experiment", metavar="NAME", help="which one, if CONFIG has several")
     add("--rates", action="append", help="each arm's true mean reward, as in 0.04,0.05 or old=4%%,new=5%%")
     add("--traffic", help="visitors for each s, m, h or d (default: 1000/h)")
-    add("--duration", help="default: 14d")
+    add("--duration", help="default: 14d, or 2d with context")
     add(
         "--delay",
         action="append",
@@ -47,13 +47,18 @@ def _describe_simulate(command: argparse.ArgumentParser) -> None:
     )
     add("--deviation", action="append", help="the standard deviation of a gaussian reward")
     add("--returning", metavar="SHARE", help="of a unit experiment's visits, by known units (default: 50%%)")
-    add("--scenario", metavar="NAME", help="a built-in world instead, such as steady, daily or switch")
+    add("--scenario", metavar="NAME", help="a built-in world instead, such as steady, segments or catalogue")
     add("--policy", dest="policies", action="append", metavar="NAME", help="repeat it to compare several")
-    add("--runs", type=_between(1, 10_000), help="for each policy (default: 20, or 2 of a scenario)")
+    add(
+        "--runs",
+        type=_between(1, 10_000),
+        help="for each policy (default: 20, or 2 of a scenario or with context)",
+    )
     add("--seed", type=_between(0, 2**32), default=0, help="default: 0")
     add("--plot", type=Path, metavar="FILE", help="default: bandit-simulation.png, or none with --json")
     command.epilog = (
-        "For a watched metric, repeat --rates, --delay or --deviation, as in --rates refund:2%,3%."
+        "For a watched metric, repeat --rates, --delay or --deviation, as in --rates refund:2%,3%. "
+        "For a segment, repeat --rates, as in --rates 'country=de,age<35:6%,4%'."
     )
 
 

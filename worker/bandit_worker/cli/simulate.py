@@ -11,6 +11,7 @@ from bandit_worker.cli.outputs import check_plot
 from bandit_worker.cli.progress import ProgressDisplay
 from bandit_worker.cli.text import make_console, print_table, reward_words, say
 from bandit_worker.config import Config
+from bandit_worker.offline.simulation.context_loop import config_in, run_context_trial
 from bandit_worker.offline.simulation.loop import run_closed_loop
 from bandit_worker.offline.simulation.plan import (
     SimulationPlan,
@@ -19,7 +20,7 @@ from bandit_worker.offline.simulation.plan import (
     plan_simulation,
 )
 from bandit_worker.offline.simulation.trial import SimulationReport, Trial, record_trial, summarise
-from bandit_worker.offline.simulation.world import time_unit
+from bandit_worker.offline.simulation.world import ContextWorld, time_unit
 from bandit_worker.pipeline import driver
 
 
@@ -38,8 +39,8 @@ def run_simulation(
     if plot := plot or (None if json else Path("bandit-simulation.png")):
         check_plot(plot)
     loaded = Config.load(config) if config else None
-    plan = plan_simulation(loaded, experiment, scenario, TrafficFlags(**traffic))
-    names = choose_policies(policies, plan.settings)
+    plan = plan_simulation(loaded, experiment, scenario, TrafficFlags(**traffic), policies)
+    names = choose_policies(policies, plan.settings, plan.has_context)
     if not json:
         say(*plan.description.splitlines())
 
@@ -51,7 +52,9 @@ def run_simulation(
     else:
         is_clicks = scenario is not None or plan.settings.reward == "bernoulli"
         unit = reward_words(plan.settings.goal, is_clicks)
-        _print_report(report, unit, "units' windows" if plan.settings.is_by_unit else "visitors")
+        _print_report(
+            report, unit, "units' windows" if plan.settings.is_by_unit else "visitors", plan.has_context
+        )
         _print_comparisons(report, plan.settings.control_arm)
     if plot:
         from bandit_worker.offline.simulation.plot import save_plot
@@ -65,23 +68,34 @@ def _run_trials(plan: SimulationPlan, policies: list[str], runs: int, seed: int)
     worlds = [plan.scenario(np.random.default_rng([seed, run])) for run in range(runs)]
     trials: dict[str, list[Trial]] = {policy: [] for policy in policies}
     done, total = count(1), len(policies) * sum(len(each.means) for each in worlds)
+    settings_of = {policy: plan.settings.model_copy(update={"policy": policy}) for policy in policies}
+    if isinstance(worlds[0], ContextWorld):
+        for settings in settings_of.values():  # so that no policy is refused after the others have run
+            config_in(worlds[0], settings)
     with ProgressDisplay() as display:
+
+        def on_step() -> None:
+            display.progress("Simulating", next(done) / total)
+
         for run, world in enumerate(worlds):
-            for policy in policies:
-                settings = plan.settings.model_copy(update={"policy": policy})
-                steps = run_closed_loop(world, settings, np.random.default_rng([seed, run, 1]))
-                trial = record_trial(world, steps, lambda: display.progress("Simulating", next(done) / total))
+            for policy, settings in settings_of.items():
+                rng = np.random.default_rng([seed, run, 1])
+                if isinstance(world, ContextWorld):
+                    trial = run_context_trial(world, settings, rng, on_step)
+                else:
+                    trial = record_trial(world, run_closed_loop(world, settings, rng), on_step)
                 trials[policy].append(trial)
     return trials
 
 
-def _print_report(report: SimulationReport, unit: str, visitors: str) -> None:
+def _print_report(report: SimulationReport, unit: str, visitors: str, has_context: bool) -> None:
     def amount(value: float) -> str:
         is_whole = 100 <= max(report.even_split_regret, abs(value)) < 1e15
         return f"{round(value):,}" if is_whole else f"{value:.3g}"
 
+    best = "each visitor's best arm" if has_context else "the best arm"
     make_console().print(
-        f"\nAlways showing the best arm would earn {amount(report.best_reward)} {unit} from "
+        f"\nAlways showing {best} would earn {amount(report.best_reward)} {unit} from "
         f"{report.visitors:,} {visitors}.\nAn even split loses {amount(report.even_split_regret)} of that. "
         f"Over {report.runs} run{'s' * (report.runs > 1)}:\n"
     )
@@ -91,13 +105,17 @@ def _print_report(report: SimulationReport, unit: str, visitors: str) -> None:
         rewards = (amount(each.regret) + error, amount(each.saved), f"{each.best_arm_share:.0%}")
         times = (_span(each.median_decided_s), _span(each.slow_decided_s))
         rows.append([each.policy, *rewards, *times, f"{each.wrong_runs} of {each.decided_runs}"])
-    print_table(*rows)
     first = report.policies[0]
+    change = f"{amount(abs(first.saved))} {unit} {'more' if first.saved >= 0 else 'less'}"
+    if has_context:  # a verdict names one arm for everyone
+        print_table(*(row[:4] for row in rows))
+        say("", f"In all, {first.policy} earns {change} than an even split.")
+        return
+    print_table(*rows)
     if first.median_decided_s is None:
         duration = f"most runs are still undecided after {_span(report.duration_s)}"
     else:
         duration = f"the test is typically decided after {_span(first.median_decided_s)}"
-    change = f"{amount(abs(first.saved))} {unit} {'more' if first.saved >= 0 else 'less'}"
     say("", f"With {first.policy}, {duration}.", f"In all it earns {change} than an even split.")
     if any(each.stopped_runs for each in first.stops):
         say("That split has no guardrail, so it goes on showing the arms that were stopped.")

@@ -9,23 +9,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bandit_worker.bandits.policies.loading import BUILT_IN_CLASSES, load_class
+from bandit_worker.bandits.policies.loading import load_class
 from bandit_worker.config import Config
 from bandit_worker.config.durations import format_duration, parse_duration
 from bandit_worker.config.experiment import ExperimentConfig, Reward
-from bandit_worker.config.policies import is_policy_name, policy_spec
+from bandit_worker.config.policies import BUILT_IN_POLICIES, is_policy_name, policy_spec
 from bandit_worker.config.section import suggestion
 from bandit_worker.core.errors import BanditError
 from bandit_worker.core.limits import MAX_REWARD
 from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.offline.simulation.feedback import EXPERIMENT
-from bandit_worker.offline.simulation.scenarios import SCENARIOS, Scenario, steady_traffic
+from bandit_worker.offline.simulation.scenarios import CONTEXT_SCENARIOS, SCENARIOS, Scenario, steady_traffic
+from bandit_worker.offline.simulation.segments import (
+    example_segment,
+    names_segment,
+    parse_segment,
+    population,
+)
 from bandit_worker.offline.simulation.units import with_returning_units
-from bandit_worker.offline.simulation.world import World
+from bandit_worker.offline.simulation.world import ContextWorld, World
 
 _EXAMPLE_ARMS, _EXAMPLE_RATES = ("a", "b", "c"), (0.04, 0.05)
 _MOST_ARMS, _MOST_VISITORS, _MOST_DAYS = 1000, 10**14, 1000
 _RUNS, _SCENARIO_RUNS = 20, 2
+_CONTEXT_EXAMPLE_RATES, _MOST_CONTEXT_VISITORS = (0.04, 0.08), 1_000_000
+_BEYOND_CLICKS = ("control", "attribution", "goal", "watch")
 _RETURNING, _MOST_RETURNING = "50%", 0.99
 _FOR_EACH_METRIC = ("rates", "delay", "deviation")
 
@@ -67,10 +75,15 @@ class SimulationPlan(NamedTuple):
     settings: ExperimentConfig
     description: str
     usual_runs: int
+    has_context: bool = False
 
 
 def plan_simulation(
-    config: Config | None, experiment: str | None, scenario: str | None, flags: TrafficFlags
+    config: Config | None,
+    experiment: str | None,
+    scenario: str | None,
+    flags: TrafficFlags,
+    policies: list[str] | None = None,
 ) -> SimulationPlan:
     if experiment and not config:
         raise BanditError("--experiment picks from a config. Give CONFIG too.")
@@ -79,36 +92,108 @@ def plan_simulation(
         (experiment,) = config.experiments
     settings = config.settings_for(config.choose_experiment(experiment))
     settings = settings.model_copy(update={"archive_after": None})
+    interval_s, scenarios = config.publish_interval.total_seconds(), SCENARIOS | CONTEXT_SCENARIOS
     if scenario is None:
-        return _plan_own_world(settings, config.publish_interval.total_seconds(), flags)
-    if scenario not in SCENARIOS:
-        raise BanditError(f"There is no scenario {scenario!r}; {suggestion(scenario, list(SCENARIOS))}")
+        is_wanted = any(policy_spec(name).is_contextual for name in policies or [settings.policy])
+        if (
+            is_wanted
+            or any(map(names_segment, flags.rates or ()))
+            or (settings.is_contextual and not flags.rates)
+        ):
+            return _plan_context_world(settings, interval_s, flags)
+        return _plan_own_world(settings, interval_s, flags)
+    if scenario not in scenarios:
+        raise BanditError(f"There is no scenario {scenario!r}; {suggestion(scenario, list(scenarios))}")
     for flag, value in vars(flags).items():
         if value is not None:
             raise BanditError(f"A scenario has its own arms and traffic. Leave out --{flag} or --scenario.")
-    unset = ("arms", "disabled", "pinned", "priors", "control", "attribution", "goal", "watch")
-    settings = settings.model_copy(update={key: getattr(ExperimentConfig(), key) for key in unset})
-    description = f"{scenario}: {SCENARIOS[scenario].__doc__}"
-    return SimulationPlan(SCENARIOS[scenario], settings, description, _SCENARIO_RUNS)
+    settings = _without(settings, "arms", "disabled", "pinned", "priors", *_BEYOND_CLICKS)
+    description, has_context = f"{scenario}: {scenarios[scenario].__doc__}", scenario in CONTEXT_SCENARIOS
+    return SimulationPlan(scenarios[scenario], settings, description, _SCENARIO_RUNS, has_context)
 
 
-def choose_policies(names: list[str] | None, settings: ExperimentConfig) -> list[str]:
-    usual = (settings.policy, "adaptive", "thompson", "random")
-    names = names or [name for name in usual if not policy_spec(name).link]
+def _without(settings: ExperimentConfig, *keys: str) -> ExperimentConfig:
+    return settings.model_copy(update={key: getattr(ExperimentConfig(), key) for key in keys})
+
+
+def choose_policies(
+    names: list[str] | None, settings: ExperimentConfig, has_context: bool = False
+) -> list[str]:
+    if not names and has_context:
+        names = [
+            *[settings.policy] * settings.is_contextual,
+            "contextual",
+            settings.policy,
+            "adaptive",
+            "random",
+        ]
+    names = names or [*[settings.policy] * (not settings.is_contextual), "adaptive", "thompson", "random"]
     for name in names:
-        if policy_spec(name).link:
-            raise BanditError(f"Simulated visitors have no context, so {name} cannot be compared here.")
+        if policy_spec(name).is_contextual and not has_context:
+            raise BanditError(
+                f"This scenario's visitors have no context, so {name} cannot be compared in it. "
+                f"Choose --scenario {' or '.join(CONTEXT_SCENARIOS)}."
+            )
         if not is_policy_name(name):
-            raise BanditError(f"There is no policy {name!r}; {suggestion(name, list(BUILT_IN_CLASSES))}")
-        if name not in BUILT_IN_CLASSES:
+            raise BanditError(f"There is no policy {name!r}; {suggestion(name, list(BUILT_IN_POLICIES))}")
+        if name not in BUILT_IN_POLICIES:
             load_class(name)
     return list(dict.fromkeys(names))
 
 
-def _plan_own_world(settings: ExperimentConfig, interval_s: float, flags: TrafficFlags) -> SimulationPlan:
+def _plan_context_world(settings: ExperimentConfig, interval_s: float, flags: TrafficFlags) -> SimulationPlan:
+    """The user's own world, in which each segment has rates of its own. A later one overrides an earlier."""
+    segments = [parse_segment(each, settings.features) for each in flags.rates or () if names_segment(each)]
+    flags = replace(flags, rates=[each for each in flags.rates or () if not names_segment(each)])
+    given = flags.by_metric(settings)
+    if flags.returning or any(given[metric] for metric in settings.watch):
+        raise BanditError(
+            "Visitors with a context come once, and have only the goal. Leave out --returning and the "
+            "watched metrics, or give --rates with no segment and --policy adaptive."
+        )
+    own: dict[str, Any] = {flag: [text] for flag, text in given[settings.goal].items()}
+    plain = TrafficFlags(traffic=flags.traffic, duration=flags.duration or "2d", **own)
+    plan = _plan_own_world(_without(settings, *_BEYOND_CLICKS), interval_s, plain, _CONTEXT_EXAMPLE_RATES)
+    world, (usual, *lines) = plan.scenario(np.random.default_rng()), plan.description.splitlines()
+    if (visitors := world.visitors.sum()) > _MOST_CONTEXT_VISITORS:
+        raise BanditError(
+            f"With context, every visitor is simulated singly, and a run can have "
+            f"{_MOST_CONTEXT_VISITORS:,}. This has {visitors:,}. Lower --traffic or --duration."
+        )
+    rules = [(when, _means(rates, plan.settings)[0]) for when, rates in segments]
+    if not flags.rates and not segments and settings.features:
+        rules = [
+            (example_segment(settings.features), dict(zip(world.arms, world.means[0, ::-1], strict=True)))
+        ]
+    contexts = population(settings.features, [each for when, _ in rules for each in when])
+    places = np.zeros(len(contexts), np.int64)
+    for place, (when, _) in enumerate(rules, 1):
+        places[[all(each.holds(context) for each in when) for context in contexts]] = place
+    exceptions = [
+        f"For {','.join(map(str, when))} (about {np.mean(places == place):.0%} of visitors): {_listed(means)}."
+        for place, (when, means) in enumerate(rules, 1)
+    ]
+    if settings.is_by_unit or settings.watch:
+        lines.append("Here every visitor comes once, and only the goal is counted, as clicks.")
+    if settings.arm_features:
+        lines.append("Here the arms have no features. They do with --scenario catalogue.")
+    rates = np.array([world.means[0], *([means[arm] for arm in world.arms] for _, means in rules)])
+    world = ContextWorld(
+        **vars(world), features=settings.features, contexts=contexts, segments=places, rates=rates
+    )
+    description = "\n".join([usual, *exceptions, *lines])
+    return SimulationPlan(lambda _: world, plan.settings, description, _SCENARIO_RUNS, has_context=True)
+
+
+def _plan_own_world(
+    settings: ExperimentConfig,
+    interval_s: float,
+    flags: TrafficFlags,
+    examples: tuple[float, float] = _EXAMPLE_RATES,
+) -> SimulationPlan:
     given = flags.by_metric(settings)
     own = given.pop(settings.goal)
-    means, source = _means(own.get("rates"), settings)
+    means, source = _means(own.get("rates"), settings, examples)
     table: dict[str, Any] = settings.model_dump() | {"arms": list(means), "disabled": []}
     for key in ("pinned", "priors"):
         table[key] = {arm: each for arm, each in table[key].items() if arm not in settings.disabled}
@@ -180,7 +265,9 @@ def _listed(means: dict[str, float]) -> str:
     return ", ".join(f"{arm} {mean:g}" for arm, mean in list(means.items())[:8]) + ", ..." * (len(means) > 8)
 
 
-def _means(rates: str | None, settings: ExperimentConfig) -> tuple[dict[str, float], str]:
+def _means(
+    rates: str | None, settings: ExperimentConfig, examples: tuple[float, float] = _EXAMPLE_RATES
+) -> tuple[dict[str, float], str]:
     """The true mean of each arm that may be served, and where those came from."""
     arms = [arm for arm in settings.arms or () if arm not in settings.disabled]
     if rates is not None:
@@ -189,7 +276,7 @@ def _means(rates: str | None, settings: ExperimentConfig) -> tuple[dict[str, flo
         means, source = {arm: settings.priors[arm].mean for arm in arms}, "Rates from the priors"
     elif settings.reward == "bernoulli":
         arms = arms or list(_EXAMPLE_ARMS)
-        means = dict(zip(arms, np.linspace(*_EXAMPLE_RATES, len(arms)).round(6).tolist(), strict=True))
+        means = dict(zip(arms, np.linspace(*examples, len(arms)).round(6).tolist(), strict=True))
         source = "Example rates (give your own with --rates)"
     else:
         raise BanditError("Give each arm's mean reward with --rates, as in --rates 1.2,1.3.")

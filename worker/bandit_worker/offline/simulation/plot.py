@@ -6,9 +6,17 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from bandit_worker.columns.kernel import Floats
 from bandit_worker.offline import charts
 from bandit_worker.offline.simulation.trial import Trial
 from bandit_worker.offline.simulation.world import time_unit
+
+
+def _counts(trial: Trial) -> Floats:
+    """[step, band] Where visitors differ, an arm's share does not show whether the right ones saw it."""
+    if truth := trial.by_visitor:
+        return np.column_stack([truth.on_best, trial.shown.sum(axis=1) - truth.on_best])
+    return trial.shown.astype(np.float64)
 
 
 @charts.styled
@@ -34,14 +42,16 @@ def save_plot(trials: Mapping[str, Sequence[Trial]], path: Path) -> None:
     # Shares can be averaged only if every run has the same arms and rates.
     count = len(runs) if all(trial.world is world for trial in runs) else 1
     bottom.suptitle(f"Share of traffic: {'mean of the runs' if count > 1 else 'first run'}")
-    shown = np.array([np.sum([trial.shown for trial in each[:count]], axis=0) for each in trials.values()])
-    named = np.argsort(-shown.sum(axis=(0, 1)), kind="stable")[: len(charts.COLOURS)]
+    shown = np.array([np.sum([_counts(trial) for trial in each[:count]], axis=0) for each in trials.values()])
+    named, arms = np.argsort(-shown.sum(axis=(0, 1)), kind="stable")[: len(charts.COLOURS)], world.arms
+    if runs[0].by_visitor:
+        named, arms = np.arange(1), ["the visitor's best arm"]
     legends = []
     for axes, policy, counts in zip(traffic, trials, shown, strict=True):
         has_visitors = counts.any(axis=1)
         shares = counts[has_visitors].T[named] / counts[has_visitors].sum(axis=1)
         edges = np.append(0, times[1:][has_visitors])
-        legends.append(charts.draw_traffic(axes, edges, [world.arms[arm] for arm in named], shares))
+        legends.append(charts.draw_traffic(axes, edges, [arms[arm] for arm in named], shares))
         axes.set_title(policy)
     charts.add_legend(traffic[-1], max(legends, key=len), is_beside=True)
 

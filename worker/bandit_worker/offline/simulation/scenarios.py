@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 from numpy.random import Generator
+from scipy import special
 
 from bandit_worker.columns.kernel import Floats, Ints
-from bandit_worker.offline.simulation.world import World
+from bandit_worker.offline.simulation.world import Catalogue, ContextWorld, World
 
 Scenario = Callable[[Generator], World]
 
@@ -112,8 +114,56 @@ def slow_clicks(rng: Generator) -> World:
     return replace(steady(rng), median_delay_s=22 * 60, delay_spread=0.7)
 
 
+def segments(rng: Generator) -> World:
+    """Four arms at 3% to 9%, ranked anew for each country and device. 1,500 visitors an hour for a day."""
+    pairs = list(product(("de", "jp", "us"), ("phone", "desktop")))
+    visitors = list(product(pairs, range(20, 70)))
+    rates = rng.permuted(np.tile([0.03, 0.04, 0.05, 0.09], (len(pairs), 1)), axis=1)
+    return ContextWorld(
+        **vars(constant(rng, rates.mean(axis=0), 500, steps=72, step_s=1200)),
+        features={"country": "category", "device": "category", "age": "number"},
+        contexts=[{"country": country, "device": device, "age": age} for (country, device), age in visitors],
+        segments=np.array([pairs.index(pair) for pair, _ in visitors]),
+        rates=rates,
+    )
+
+
+def catalogue(rng: Generator) -> World:
+    """300 products, of which half are replaced each day, and 30 are offered to each of 15,000 visitors."""
+    live, count, steps, genres = 300, 750, 36, ("books", "games", "garden", "music", "sport")
+    genre, brand, price = (
+        rng.integers(len(genres), size=count),
+        rng.integers(8, size=count),
+        rng.random(count),
+    )
+    pairs = list(product(range(len(genres)), (False, True)))
+    interest, is_member = np.array(pairs).T[:, :, None]
+    own = rng.normal(0, 0.4, 8)[brand] + rng.normal(0, 0.25, count)
+    rates = special.expit(own + 1.2 * (interest == genre) - 1.5 * price * (1 - is_member) - 3)
+    world = constant(rng, rates.mean(axis=0), 15_000 / steps, steps, step_s=7200)
+    ages = np.arange(count) - np.linspace(0, count - live, steps).round()[:, None]
+    world.means[(ages < 0) | (ages >= live)] = np.nan
+    products = [
+        {
+            "genre": genres[genre[at]],
+            "brand": f"brand-{brand[at]}",
+            "price": round(5 + 95 * price.item(at), 2),
+        }
+        for at in range(count)
+    ]
+    return ContextWorld(
+        **vars(world),
+        features={"interest": "category", "member": "number"},
+        contexts=[{"interest": genres[each], "member": member} for each, member in pairs],
+        segments=np.arange(len(pairs)),
+        rates=rates,
+        catalogue=Catalogue({"genre": "category", "brand": "category", "price": "number"}, products, 30),
+    )
+
+
 def by_name(*scenarios: Scenario) -> dict[str, Scenario]:
     return {scenario.__name__.replace("_", "-"): scenario for scenario in scenarios}
 
 
 SCENARIOS = by_name(steady, three_pages, rare, churn, daily, switch, fatigue, slow_clicks)
+CONTEXT_SCENARIOS = by_name(segments, catalogue)

@@ -29,20 +29,40 @@ class FirstVerdict(NamedTuple):
     """What its leader truly loses against the best arm at that moment, as a share of the best arm's mean."""
 
 
+class Truth(NamedTuple):
+    """[step] Sums over the visitors, of expected rewards."""
+
+    best_reward: Floats
+    regret: Floats
+    even_split_regret: Floats
+    on_best: Floats
+    """How many were shown their best arm."""
+
+
 class Trial(NamedTuple):
     world: World
     shown: Ints
     """[step, arm]"""
     decision: FirstVerdict | None
     milestones: Milestones
+    by_visitor: Truth | None = None
+    """Where the best arm depends on the visitor, so that `shown` does not tell what was lost."""
+
+    def truth(self) -> Truth:
+        world, shown = self.world, self.shown
+        return self.by_visitor or Truth(
+            world.visitors * world.best_means,
+            (shown * world.gaps).sum(axis=1),
+            true_regret(world.best_means, np.nanmean(world.means, axis=1), world.visitors),
+            (shown * (world.gaps == 0)).sum(axis=1),
+        )
 
     def regret(self) -> Floats:
         """[step] The expected reward lost so far against always showing the best arm."""
-        return np.asarray((self.shown * self.world.gaps).sum(axis=1).cumsum())
+        return self.truth().regret.cumsum()
 
     def regret_of_even_split(self) -> Floats:
-        world = self.world
-        return true_regret(world.best_means, np.nanmean(world.means, axis=1), world.visitors).cumsum()
+        return self.truth().even_split_regret.cumsum()
 
 
 def record_trial(world: World, steps: Iterable[Step], on_step: Callable[[], None] = lambda: None) -> Trial:
@@ -101,7 +121,7 @@ def summarise(trials: Mapping[str, Sequence[Trial]], settings: ExperimentConfig)
         runs=len(runs),
         duration_s=worlds[0].times_s[-1],
         visitors=round(np.mean([world.visitors.sum() for world in worlds])),
-        best_reward=float(np.mean([world.visitors @ world.best_means for world in worlds])),
+        best_reward=float(np.mean([trial.truth().best_reward.sum() for trial in runs])),
         even_split_regret=even_split,
         policies=[_summarise_policy(*each, even_split, settings) for each in trials.items()],
     )
@@ -111,7 +131,7 @@ def _summarise_policy(
     policy: str, trials: Sequence[Trial], even_split: float, settings: ExperimentConfig
 ) -> PolicyReport:
     regrets = np.array([trial.regret()[-1] for trial in trials])
-    shares = [trial.shown[trial.world.gaps == 0].sum() / max(trial.shown.sum(), 1) for trial in trials]
+    shares = [trial.truth().on_best.sum() / max(trial.shown.sum(), 1) for trial in trials]
     decisions = [trial.decision for trial in trials if trial.decision]
     decided_s, milestones = [each.after_s for each in decisions], [trial.milestones for trial in trials]
     world, control = trials[0].world, settings.control_arm if settings.wants_comparisons else None

@@ -67,7 +67,7 @@ class Visitors:
 
     def _click(self, metric: int, step: int, shown_at: int, shown: Ints) -> Table:
         arms, world, delays = np.flatnonzero(shown), self._metrics[metric], self._delays[metric]
-        rewards, probabilities = _outcomes(world, world.means[step, arms])
+        rewards, probabilities = outcomes(world, world.means[step, arms])
         counts = self._rng.multinomial(shown[arms], probabilities)
         first_ids = self._next_id + np.cumsum(counts).reshape(counts.shape) - counts
         row, outcome = np.nonzero(counts * (rewards != 0))
@@ -109,7 +109,7 @@ def as_columns(
     return impressions, clicks
 
 
-def _outcomes(world: World, means: Floats) -> tuple[Floats, Floats]:
+def outcomes(world: World, means: Floats) -> tuple[Floats, Floats]:
     """[arm, outcome] What an impression can earn, and with what probability."""
     means = means[:, None]
     if world.reward == "bernoulli":

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
 from bandit_worker.bandits.diagnostics.true_regret import true_regret
 from bandit_worker.columns.kernel import Floats, Ints
-from bandit_worker.config.experiment import Reward
+from bandit_worker.config.experiment import Kind, Reward
 
 _DELAYS = 128
 
@@ -54,6 +55,39 @@ class World:
     def gaps(self) -> Floats:
         """[step, arm] What an impression loses against the best arm, or 0 while the arm does not exist."""
         return true_regret(self.best_means[:, None], self.means)
+
+
+class Catalogue(NamedTuple):
+    features: dict[str, Kind]
+    products: list[dict[str, Any]]
+    """[arm] Their features."""
+    offered: int
+    """How many of the live ones a request may choose among."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextWorld(World):
+    """Its visitors differ, so `means` says only which arms exist."""
+
+    features: dict[str, Kind]
+    contexts: list[dict[str, Any]]
+    """[visitor] Each is as likely to come."""
+    segments: Ints
+    """[visitor]"""
+    rates: Floats
+    """[segment, arm] The mean reward of an impression."""
+    catalogue: Catalogue | None = None
+
+    def requests(self, rng: np.random.Generator, step: int, count: int) -> tuple[Ints, Ints]:
+        """[request] Who comes, and [request, offer] the arms that they may be shown."""
+        offers = np.tile(np.flatnonzero(~np.isnan(self.means[step])), (count, 1))
+        if self.catalogue:
+            offers = rng.permuted(offers, axis=1)[:, : self.catalogue.offered]
+        return rng.integers(len(self.contexts), size=count), offers
+
+    def eligible(self, offer: Ints) -> dict[str, dict[str, Any]] | None:
+        catalogue = self.catalogue
+        return {self.arms[arm]: catalogue.products[arm] for arm in offer.tolist()} if catalogue else None
 
 
 def time_unit(span_s: float) -> tuple[str, int]:
