@@ -72,7 +72,8 @@ def _learning() -> list[timeseries.Panel]:
     return [
         _graph(
             "Regret",
-            "Reward lost so far against the best arm, by the posterior. It flattens as the policy learns.",
+            "Reward lost so far against the best arm, or each visitor's under a contextual policy, by the "
+            "posterior. It flattens as the policy learns.",
             "short",
             {
                 "policy": _of_experiment("estimated_regret"),
@@ -123,8 +124,9 @@ def _posteriors() -> list[timeseries.Panel]:
     return [
         _with_faint_ends(
             _graph(
-                "Mean reward",
-                "The posterior mean for one impression or unit, between the ends of its 95% interval.",
+                "Mean reward where shown",
+                "The posterior mean for one impression or unit, between the ends of its 95% interval. Under "
+                "a contextual policy each arm has its own visitors, so this does not rank the arms.",
                 "short",
                 {legend: _of_leading_arms(name) for legend, name in means.items()},
             )
@@ -132,7 +134,11 @@ def _posteriors() -> list[timeseries.Panel]:
         *(
             _graph(title, meaning, "percentunit", {"{{arm}}": _of_leading_arms(name)}).min(0).max(1)
             for title, meaning, name in (
-                ("P(best)", "The posterior probability of being the best arm.", "p_best"),
+                (
+                    "P(best)",
+                    "Of being the best arm. Under a contextual policy, `status` has it for each segment.",
+                    "p_best",
+                ),
                 ("Policy weight", "The share that the published policy asks for.", "policy_weight"),
             )
         ),

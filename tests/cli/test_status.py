@@ -8,7 +8,7 @@ from bandit_worker.cli.status import print_status
 from bandit_worker.core.errors import NoPolicyError
 from bandit_worker.messages.status import Status, Tally
 from tests.support.events import settled
-from tests.support.results import REASON, arm_with, checkout, compared, crowded
+from tests.support.results import REASON, arm_with, catalogue, checkout, compared, crowded
 from tests.support.selectors import policy_with
 
 
@@ -35,6 +35,25 @@ def test_a_banner_test_is_short_and_says_what_is_proven(printed):
     low, high = map(int, re.fullmatch(earned, lines[9]).groups())
     assert low < 255 < high
     assert (len(lines), err) == (10, "")
+
+
+def test_a_contextual_policy_has_a_winner_for_each_segment_and_none_for_everyone(printed):
+    out, _ = printed(catalogue("\x1b[2J"))
+    lines = [line.strip() for line in out.splitlines()]
+    assert lines[1] == "arm weight impressions clicks reward mean where shown status"
+    assert lines[4] == "and 5,000 arms that were shown less, with 70,000 impressions and 900 clicks in all"
+    assert lines[7:13] == [
+        "segment share best arms mean 95% interval P(best)",
+        r"country = de, age < 35 70% \x1b[2J 12.0 11.0 to 13.0 97.0%",
+        "sku-2 8.0 7.0 to 9.0 3.0%",
+        "country != de 30% sku-2 12.0 11.0 to 13.0 97.0%",
+        r"\x1b[2J 8.0 7.0 to 9.0 3.0%",
+        "What changes the best arm: country with age; arm_features.price.",
+    ]
+    assert "The feature arm_features.price was absent from 4 impressions." in lines
+    assert "No feature has been found" in printed(catalogue(effects=[]))[0]
+    assert "segment" not in printed(catalogue(has_data=False))[0]
+    assert "72,000 by segment - - learning" in printed(catalogue(template_name="car*"))[0]
 
 
 def test_amounts_have_the_digits_that_tell_them_apart(printed):

@@ -33,7 +33,7 @@ SENSIBLE = {
     "Regret": (0.1, 1000),
     "Traffic share": (0.33, 1),
     "Regret for each impression": (0.01, 0.3),
-    "Mean reward": (0.8, 1),
+    "Mean reward where shown": (0.8, 1),
     "P(best)": (0.33, 1),
     "Policy weight": (0.33, 1),
     "Lift over the control": (0, 100),

@@ -46,3 +46,27 @@ def crowded(arms=40, metrics=20, **fields):
         guardrails={watched[0]: {"max_lift": 0.1}},
         **fields,
     )
+
+
+def catalogue(winner="sku-1", **fields):
+    """The arm with the higher mean wins only in the smaller segment."""
+
+    def segment(when, share, *arms):
+        rates = [
+            {"arm": arm, "mean": mean, "interval": (mean - 1, mean + 1), "p_best": p_best}
+            for arm, mean, p_best in zip(arms, (12, 8), (0.97, 0.03), strict=True)
+        ]
+        return {"when": when, "share": share, "rates": rates}
+
+    usual = {
+        "experiment": "carousel",
+        "arms": [arm_with(winner), arm_with("sku-2", mean=11)],
+        "other_arms": {"arms": 5000, "impressions": 70_000, "clicks": 900, "reward": 900},
+        "segments": [
+            segment(["country = de", "age < 35"], 0.7, winner, "sku-2"),
+            segment(["country != de"], 0.3, "sku-2", winner),
+        ],
+        "effects": [["country", "age"], ["arm_features.price"]],
+        "features": [{"name": "arm_features.price", "absent": 4, "unknown": 0, "unusable_share": 0}],
+    }
+    return Policy(version=1, published_at=0, policy="contextual", **usual | fields)

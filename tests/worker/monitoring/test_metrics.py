@@ -18,7 +18,7 @@ from bandit_worker.worker.monitoring.metrics import WorkerCollector
 from tests.support.events import T0, batch
 from tests.support.memory_log import MemoryClient
 from tests.support.newsroom import Newsroom
-from tests.support.results import crowded
+from tests.support.results import catalogue, crowded
 from tests.support.schedules import World
 from tests.support.traffic import HOUR, Send, generate
 
@@ -117,6 +117,16 @@ def test_a_contextual_experiment_has_regret_over_time_and_no_check_of_its_weight
     assert found["regret_per_impression", "x"] < 0.02
     assert found["even_split_regret_per_impression", "x"] == pytest.approx(0.2, rel=0.1)
     assert ("traffic_mismatch_ratio", "x") not in found
+    assert ("p_best", "x", "a") not in found
+
+
+def test_a_catalogues_totals_include_the_arms_that_it_does_not_list(world):
+    (process,) = world.processes
+    tally = process.health.last_published.tally
+    process.health.last_published = LastPublished({"carousel": catalogue()}, {}, tally, 0)
+    found = scrape(process)
+    names = ("catalogue_impressions_total", "catalogue_clicks_total", "catalogue_reward", "omitted_arms")
+    assert [found[name, "carousel"] for name in names] == [72_000, 1300, 20_901, 5000]
 
 
 def test_promtool_accepts_them_names_stay_text_and_all_are_documented(world, program):

@@ -5,13 +5,17 @@ import signal
 import subprocess
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+from bandit_worker.messages.status import Tally
+from bandit_worker.worker.monitoring import overview
 from tests.support.deployment import eventually
 from tests.support.events import batch
 from tests.support.manual import typed
+from tests.support.results import catalogue
 from tests.support.traffic import Send
 
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
@@ -73,6 +77,21 @@ def test_a_worker_without_the_learner_shows_everything_and_keeps_it_up_to_date(d
 
     other.kill()
     expect(page.get_by_role("status")).to_have_text("The worker does not answer")
+
+
+def test_a_contextual_policy_has_a_table_of_segments_and_no_best_arm_for_everyone(page):
+    view = overview.overview_of(["carousel"], "", lambda _: (catalogue(MARKUP), None), Tally(), [])
+    folder = Path(overview.__file__).with_name("page")
+    page.route("**/*", lambda route: route.fulfill(path=folder / route.request.url.rpartition("/")[2]))
+    page.route("**/status.json*", lambda route: route.fulfill(body=view.model_dump_json()))
+    page.goto("http://127.0.0.1/index.html")
+    expect(page.locator(".segment").first).to_contain_text(f"country = de, age < 3570.0%{MARKUP}12.0")
+    expect(page.locator(".experiment thead").last).to_have_text(
+        "ArmMean where shownWeightTrafficImpressionsClicks"
+    )
+    expect(page.locator(".facts")).to_contain_text("Impressions72,000Clicks1,300")
+    expect(page.locator(".experiment")).to_contain_text("and 5,000 more arms")
+    assert (page.errors, page.locator("main img, main b").count()) == ([], 0)
 
 
 def test_the_demo_prints_the_address_and_can_keep_running(page, tmp_path):

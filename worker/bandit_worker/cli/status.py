@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from bandit_worker.cli.summaries import print_archived, print_template, what_is_usual
@@ -15,14 +15,22 @@ from bandit_worker.core.errors import NoPolicyError
 from bandit_worker.core.outcomes import OUTCOMES
 from bandit_worker.log.kafka.store import KafkaStore
 from bandit_worker.messages.events import CLICK_METRIC
-from bandit_worker.messages.policy import ArmPolicy, Guardrail, Policy
+from bandit_worker.messages.policy import ArmPolicy, Guardrail, Policy, SegmentRate
 from bandit_worker.messages.status import Status
-from bandit_worker.worker.monitoring.readings import UNKNOWN, Reading, caveats, leading_arms, readings
+from bandit_worker.worker.monitoring.readings import (
+    UNKNOWN,
+    Reading,
+    caveats,
+    has_context,
+    leading_arms,
+    readings,
+)
 from bandit_worker.worker.status import read_status
 
 _MOST_ARMS, _MOST_WATCHED_ARMS, _MOST_STOPS = 20, 5, 5
 _MOST_COMPARISONS, _MOST_PLAIN_COMPARISONS = 15, 3
 _MOST_DECIMALS, _MOST_ACTIONS = 9, 10
+_MOST_SEGMENTS, _MOST_SEGMENT_RATES, _MOST_EFFECTS = 12, 3, 10
 _MOST_UNASKED, _MOST_ASKED_FOR, _MOST_IN_FULL, _MOST_WARNINGS = 10, 1000, 5, 20
 
 
@@ -90,6 +98,8 @@ def _print_policies(policies: list[Policy], wanted: str | None, is_asked: bool) 
 def _print_policy(policy: Policy) -> None:
     say(_heading(policy), style="bold")
     _print_arms(policy)
+    if policy.has_data and has_context(policy):
+        _print_segments(policy)
     read = readings(policy)
     is_plain = policy.attribution != "unit" and not policy.watched
     if policy.watched:
@@ -131,20 +141,55 @@ def _print_arms(policy: Policy) -> None:
     }
     if any(arm.posterior.family != "beta" or arm.reward != arm.clicks for arm in arms):
         columns["reward"] = _totals([arm.reward for arm in arms])
-    mean = _format_of_means(arms) if arms else str
-    estimates = {
-        "mean": [mean(arm.mean) for arm in arms],
-        "95% interval": [" to ".join(map(mean, arm.interval)) for arm in arms],
-        "P(best)": [f"{arm.p_best:.1%}" for arm in arms],
-    }
+    estimates = _estimates(arms)
+    if has_context(policy):
+        estimates = {"mean where shown": estimates["mean"]}
     columns |= estimates if policy.has_data else {name: ["-"] * len(arms) for name in estimates}
     columns["status"] = [arm.status for arm in arms]
     print_table(list(columns), *zip(*columns.values(), strict=True))
     if len(policy.arms) > len(arms):
         say(f"and {len(policy.arms) - len(arms):,} more arms, which --json lists")
+    if (others := policy.other_arms) and others.arms:
+        reward = "" if others.reward == others.clicks else f", and a reward of {_totals([others.reward])[0]}"
+        say(
+            f"and {others.arms:,} arms that were shown less, with {others.impressions:,} impressions and "
+            f"{others.clicks:,} {'clicks' if policy.goal == CLICK_METRIC else 'events'} in all{reward}"
+        )
 
 
-def _format_of_means(arms: list[ArmPolicy]) -> Callable[[float], str]:
+def _print_segments(policy: Policy) -> None:
+    say("Each arm is shown to different visitors, so these means do not rank the arms.")
+    segments, labels, rates = policy.segments[:_MOST_SEGMENTS], list[list[str]](), list[SegmentRate]()
+    for segment in segments:
+        for place, rate in enumerate(segment.rates[:_MOST_SEGMENT_RATES]):
+            heading = ["", ""] if place else [", ".join(segment.when) or "everyone", f"{segment.share:.0%}"]
+            labels.append([*heading, rate.arm])
+            rates.append(rate)
+    if rates:
+        estimates = _estimates(rates)
+        rows = ([*label, *figures] for label, *figures in zip(labels, *estimates.values(), strict=True))
+        say("")
+        print_table(["segment", "share", "best arms", *estimates], *rows)
+    if more := len(policy.segments) - len(segments):
+        say(f"and {more:,} smaller segments, which --json lists")
+    if effects := [" with ".join(each) for each in policy.effects]:
+        rest = f"; and {more:,} more" if (more := len(effects) - _MOST_EFFECTS) > 0 else ""
+        say(f"What changes the best arm: {'; '.join(effects[:_MOST_EFFECTS])}{rest}.")
+    elif policy.policy == "contextual" and policy.features:
+        say("No feature has been found to change the best arm so far.")
+    say("")
+
+
+def _estimates(arms: Sequence[ArmPolicy | SegmentRate]) -> dict[str, list[str]]:
+    mean = _format_of_means(arms) if arms else str
+    return {
+        "mean": [mean(arm.mean) for arm in arms],
+        "95% interval": [" to ".join(map(mean, arm.interval)) for arm in arms],
+        "P(best)": [f"{arm.p_best:.1%}" for arm in arms],
+    }
+
+
+def _format_of_means(arms: Sequence[ArmPolicy | SegmentRate]) -> Callable[[float], str]:
     """Three digits of the largest mean, or as many as give two of the narrowest interval's width."""
     largest = max(abs(arm.mean) for arm in arms) or 1
     narrowest = min(max(arm.interval[1] - arm.interval[0], largest / 1e6) for arm in arms)
@@ -275,9 +320,7 @@ def _omissions(policy: Policy) -> Iterator[str]:
         yield f"{total:,} {whose}, and were not learned from. {largest}."
     for each in policy.features:
         if each.absent or each.unknown:
-            yield (
-                f"The feature {each.name} was absent from {each.absent:,} impressions, and had a category "
-                f"that is not listed in {each.unknown:,}."
-            )
+            unlisted = f", and had a category that is not listed in {each.unknown:,}" if each.unknown else ""
+            yield f"The feature {each.name} was absent from {each.absent:,} impressions{unlisted}."
     if policy.discarded_events:
         yield f"{policy.discarded_events:,} events were read under earlier settings, and not learned from."

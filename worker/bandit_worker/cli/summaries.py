@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from bandit_worker.cli.text import print_table, say
 from bandit_worker.messages.policy import Policy
+from bandit_worker.worker.monitoring.readings import has_context
 
 _LONGEST_ARM = 40
 
@@ -53,4 +54,6 @@ def _line(policy: Policy) -> list[str]:
     leader = max(policy.arms, key=lambda arm: arm.p_best)
     name = leader.arm if len(leader.arm) <= _LONGEST_ARM else f"{leader.arm[: _LONGEST_ARM - 3]}..."
     result = [name, f"{leader.mean:.3g}", f"{leader.p_best:.1%}"] if policy.has_data else ["-"] * 3
+    if policy.has_data and has_context(policy):
+        result = ["by segment", "-", "-"]
     return [policy.experiment, start, f"{policy.impressions:,}", *result, policy.state]

@@ -24,6 +24,7 @@ from bandit_worker.messages.status import Tally
 from bandit_worker.worker.health import DURATION_EDGES_S, Health, LastPublished
 from bandit_worker.worker.monitoring import selection
 from bandit_worker.worker.monitoring.counters import HighWaterMarks
+from bandit_worker.worker.monitoring.readings import has_context, totals
 
 _SAMPLES_BETWEEN_PAUSES, _PAUSE_S = 100, 0.0005
 _DROPPED = ("duplicate", "late", "orphan", "invalid")
@@ -35,10 +36,14 @@ _FOR_EACH_ARM: tuple[tuple[_Kind, str, str, Callable[[ArmPolicy], float]], ...] 
     (Counter, "impressions_total", "Impressions accepted, or units.", lambda arm: arm.impressions),
     (Counter, "clicks_total", "Clicks accepted.", lambda arm: arm.clicks),
     (Gauge, "reward", "The reward accepted so far. A correction can lower it.", lambda arm: arm.reward),
-    (Gauge, "posterior_mean", "The mean reward of an impression.", lambda arm: arm.mean),
+    (
+        Gauge,
+        "posterior_mean",
+        "The mean reward of an impression, where the arm was shown.",
+        lambda arm: arm.mean,
+    ),
     (Gauge, "posterior_lower", "The lower end of the mean's 95% interval.", lambda arm: arm.interval[0]),
     (Gauge, "posterior_upper", "The upper end of the mean's 95% interval.", lambda arm: arm.interval[1]),
-    (Gauge, "p_best", "The posterior probability of being the best arm.", lambda arm: arm.p_best),
 )
 _FOR_EACH_COMPARISON: tuple[tuple[str, str, Callable[[Comparison], float]], ...] = (
     ("lift", "The arm against the control: 0.1 is 10% more.", lambda each: each.lift),
@@ -203,9 +208,9 @@ def _experiment_series(policies: dict[str, Policy], reports: dict[str, Report], 
         ("discounted_reward", "Reward over the cap, or of discounted impressions"),
         ("discounted_impressions", "Of outlying units, or of units back on a kept arm"),
     ):
-        totals = {name: sum(getattr(arm, field) for arm in each.arms) for name, each in policies.items()}
-        totals = {name: total for name, total in totals.items() if total}
-        yield _by("experiment", Gauge, field, f"{meaning}: counted, but not learned from.", totals)
+        sums = {name: sum(getattr(arm, field) for arm in each.arms) for name, each in policies.items()}
+        sums = {name: total for name, total in sums.items() if total}
+        yield _by("experiment", Gauge, field, f"{meaning}: counted, but not learned from.", sums)
     gains = {name: each.gain for name, each in policies.items() if each.gain}
     meaning = "Reward earned so far over an even split, by the posterior."
     yield _gauge(gains, "gain", meaning, lambda each: each.reward)
@@ -273,13 +278,24 @@ def _unit_series(policies: list[Policy]) -> Iterator[Metric]:
 def _arm_series(policies: list[Policy]) -> Iterator[Metric]:
     most, labels = selection.arms_for_each(policies), ["experiment", "arm"]
     chosen = {policy.experiment: selection.exported_arms(policy, most) for policy in policies}
-    omitted = {policy.experiment: len(policy.arms) - len(chosen[policy.experiment]) for policy in policies}
+    omitted = {policy.experiment: totals(policy).arms - len(chosen[policy.experiment]) for policy in policies}
     yield _by("experiment", Gauge, "omitted_arms", "Arms that have no series, for lack of room.", omitted)
     for kind, name, meaning, value_of in _FOR_EACH_ARM:
         samples = (
             ((experiment, arm.arm), value_of(arm)) for experiment, arms in chosen.items() for arm in arms
         )
         yield _family(kind, name, meaning, labels, samples)
+    p_best = (
+        ((policy.experiment, arm.arm), arm.p_best)
+        for policy in policies
+        if not has_context(policy)
+        for arm in chosen[policy.experiment]
+    )
+    yield _family(Gauge, "p_best", "The posterior probability of being the best arm.", labels, p_best)
+    catalogues = {policy.experiment: totals(policy) for policy in policies if policy.other_arms}
+    for kind, name in ((Counter, "impressions_total"), (Counter, "clicks_total"), (Gauge, "reward")):
+        sums = {key: getattr(each, name.removesuffix("_total")) for key, each in catalogues.items()}
+        yield _by("experiment", kind, f"catalogue_{name}", "Of all arms, where not all are listed.", sums)
     stopped = (
         ((policy.experiment, arm.arm), 1)
         for policy in policies
@@ -301,10 +317,10 @@ def _comparison_series(policies: list[Policy]) -> Iterator[Metric]:
     for name, meaning, value_of in _FOR_EACH_COMPARISON:
         yield _family(Gauge, name, meaning, labels, ((key, value_of(each)) for key, each in compared))
     watched = [
-        ((name, metric, arm.arm), totals)
+        ((name, metric, arm.arm), each)
         for name, arms in chosen.items()
         for arm in arms
-        for metric, totals in arm.metrics.items()
+        for metric, each in arm.metrics.items()
     ]
     clicks = ((key, each.clicks) for key, each in watched)
     rewards = ((key, each.reward) for key, each in watched)

@@ -8,7 +8,14 @@ from bandit_worker.messages.policy import Policy
 from bandit_worker.messages.report import Mismatch, Report
 from bandit_worker.messages.status import EventCounts, Status, Tally
 from bandit_worker.messages.versioned import Model
-from bandit_worker.worker.monitoring.readings import Reading, caveats, leading_arms, readings
+from bandit_worker.worker.monitoring.readings import (
+    Reading,
+    caveats,
+    has_context,
+    leading_arms,
+    readings,
+    totals,
+)
 
 MOST_EXPERIMENTS, MOST_ARMS, MOST_COMPARISONS = 10, 12, 12
 
@@ -18,7 +25,7 @@ Lookup = Callable[[str], tuple[Policy | None, Report | None]]
 class ExperimentView(Model):
     name: str
     policy: Policy | None = None
-    """With only the leading arms, and no comparisons."""
+    """With only the leading arms, and no comparisons or model."""
     report: Report | None = None
     mismatch: Mismatch | None = None
     """Only if it is alarming."""
@@ -27,6 +34,7 @@ class ExperimentView(Model):
     more_comparisons: int = 0
     caveats: list[str] = Field(default_factory=list)
     """To the verdict."""
+    has_context: bool = False
     arms: int = 0
     impressions: int = 0
     clicks: int = 0
@@ -66,14 +74,17 @@ def _view(name: str, policy: Policy | None, report: Report | None) -> Experiment
         name=name,
         # In the policy's own order, so that rows do not jump about.
         policy=policy.model_copy(
-            update={"arms": [arm for arm in policy.arms if arm.arm in shown], "comparisons": []}
+            update={
+                "arms": [arm for arm in policy.arms if arm.arm in shown],
+                "comparisons": [],
+                "model": None,
+            }
         ),
         report=report,
         mismatch=report.mismatch if report and report.mismatch and report.mismatch.is_alarming else None,
         comparisons=read[:MOST_COMPARISONS],
         more_comparisons=max(len(read) - MOST_COMPARISONS, 0),
         caveats=caveats(policy, read),
-        arms=len(policy.arms),
-        impressions=policy.impressions,
-        clicks=sum(arm.clicks for arm in policy.arms),
+        has_context=has_context(policy),
+        **totals(policy).model_dump(exclude={"reward"}),
     )

@@ -3,8 +3,9 @@
 from heapq import nlargest
 from typing import Literal
 
+from bandit_worker.config.policies import policy_spec
 from bandit_worker.core.limits import MAX_COMPARISONS
-from bandit_worker.messages.policy import ArmPolicy, Comparison, Guardrail, Policy
+from bandit_worker.messages.policy import ArmPolicy, Comparison, Guardrail, OtherArms, Policy
 from bandit_worker.messages.versioned import Model
 
 Result = Literal["better", "worse", "higher", "lower", "cannot tell yet"]
@@ -23,6 +24,22 @@ class Reading(Model):
     result: Result
     guardrail: Standing | None
     """None if the metric has none."""
+
+
+def has_context(policy: Policy) -> bool:
+    """Whether its arms were shown to different visitors, so that their own estimates do not rank them."""
+    return policy.model is not None or policy_spec(policy.policy).is_contextual
+
+
+def totals(policy: Policy) -> OtherArms:
+    """Of all its arms, listed or not."""
+    others = policy.other_arms or OtherArms(arms=0, impressions=0, clicks=0, reward=0)
+    return OtherArms(
+        arms=others.arms + len(policy.arms),
+        impressions=policy.impressions,
+        clicks=others.clicks + sum(arm.clicks for arm in policy.arms),
+        reward=others.reward + sum(arm.reward for arm in policy.arms),
+    )
 
 
 def leading_arms(policy: Policy, most: int) -> list[ArmPolicy]:

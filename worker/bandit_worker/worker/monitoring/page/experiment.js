@@ -3,7 +3,7 @@
 import { intervalBar, regretChart, shareChart } from "./charts.js";
 import { ago, amount, brief, change, html, rate, share, table, whole } from "./text.js";
 
-const COLOURS = 8;
+const COLOURS = 8, SEGMENTS = 8;
 const coloursByExperiment = new Map();
 
 // An arm keeps its colour for as long as it stays in the chart.
@@ -64,20 +64,39 @@ function charts(timeline, span, colourOf) {
       [key("bandit", "as served"), key("even", "an even split")]));
 }
 
-function posteriors(policy, colourOf) {
+const meanFormat = ({ arms }) => (arms[0].posterior?.family === "beta" ? rate : amount);
+
+function segmentsTable(policy, colourOf) {
+  const value = meanFormat(policy), segments = policy.segments.filter(({ rates }) => rates.length);
+  if (!policy.has_data || !segments.length) return [];
+  const named = (found) => found && key(colourOf(found.arm), found.arm);
+  return [
+    table(["Segment", "Share", "Best arm", "Mean", "95% interval", "P(best)", "Next", "Its mean"],
+      segments.slice(0, SEGMENTS).map(({ when, share: part, rates: [best, next] }) => html("tr", { class: "segment" },
+        html("th", { scope: "row" }, html("bdi", {}, when.join(", ") || "everyone")),
+        [share(part), named(best), value(best.mean), best.interval.map(value).join(" to "), share(best.p_best),
+          named(next), next && value(next.mean)].map((cell) => html("td", {}, cell))))),
+    html("p", { class: "quiet" }, segments.length > SEGMENTS && `and ${segments.length - SEGMENTS} smaller segments. `,
+      "Each arm is shown to different visitors, so the means below do not rank the arms."),
+  ];
+}
+
+function posteriors({ policy, has_context: hasContext }, colourOf) {
   const { arms } = policy, known = policy.has_data;
   // An arm that is not served may know nothing yet, and would squeeze the others into a dot.
   const ends = arms.filter((arm) => arm.weight > 0).flatMap((arm) => arm.interval);
   const scale = [Math.min(...ends), Math.max(...ends)];
-  const value = arms[0].posterior?.family === "beta" ? rate : amount;
-  return table(["Arm", "Mean", "95% interval", "", "P(best)", "Weight", "Traffic", ...counts(policy)],
+  const value = meanFormat(policy), estimates = hasContext ? ["Mean where shown"] : ["Mean", "95% interval", "", "P(best)"];
+  return table(["Arm", ...estimates, "Weight", "Traffic", ...counts(policy)],
     arms.map((arm) => html("tr", { class: arm.weight > 0 ? "" : "quiet" },
       html("th", { scope: "row" }, key(colourOf(arm.arm), arm.arm),
         arm.status !== "serving" && [" ", html("span", { class: "pill" }, arm.status)]),
       html("td", { class: "strong" }, known && value(arm.mean)),
-      html("td", {}, known && arm.interval.map(value).join(" to ")),
-      html("td", { class: "wide" }, known && intervalBar(arm, scale, colourOf(arm.arm))),
-      [share(arm.p_best), share(arm.weight), share(arm.traffic_share), whole(arm.impressions), whole(arm.clicks)]
+      !hasContext && [
+        html("td", {}, known && arm.interval.map(value).join(" to ")),
+        html("td", { class: "wide" }, known && intervalBar(arm, scale, colourOf(arm.arm))),
+        html("td", {}, share(arm.p_best))],
+      [share(arm.weight), share(arm.traffic_share), whole(arm.impressions), whole(arm.clicks)]
         .map((text) => html("td", {}, text)))));
 }
 
@@ -105,7 +124,8 @@ export function experimentCard(view, span) {
       ` got ${share(mismatch.observed_share)} of it, where ${share(mismatch.expected_share)} was asked for.`),
     facts(view),
     report?.timeline.regret.length ? charts(report.timeline, span, colourOf) : null,
-    posteriors(policy, colourOf),
+    segmentsTable(policy, colourOf),
+    posteriors(view, colourOf),
     hidden > 0 ? html("p", { class: "quiet" }, `and ${whole(hidden)} more arms`) : null,
     view.comparisons.length ? comparisonsTable(view) : null,
     view.more_comparisons ? html("p", { class: "quiet" }, `and ${whole(view.more_comparisons)} more comparisons`) : null);
