@@ -11,6 +11,7 @@ from bandit_worker.config import Config
 from bandit_worker.log.kafka.local import LocalKafka
 from bandit_worker.worker.warm_up import warm_up
 from benchmarks import (
+    catalogue,
     churn,
     control,
     decisions,
@@ -47,6 +48,7 @@ BENCHMARKS = {
             throughput.formats,
             paths.paths,
             throughput.contextual,
+            catalogue.catalogue,
             throughput.frameworks,
         ),
         *(footprint.scaling, footprint.memory, waiting.latency, waiting.recovery, waiting.start_up),
@@ -75,7 +77,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of every input")
     parser.add_argument(
-        "--rows", default="", metavar="REGEX", help="only these of `batches`, `shapes`, `formats` and `paths`"
+        "--rows",
+        default="",
+        metavar="REGEX",
+        help="only these of `batches`, `shapes`, `formats`, `paths`, `contextual` and `catalogue`",
     )
     parser.add_argument(
         "--hand-loop", type=Path, default=throughput.HAND_LOOP, help="another peer for `batches`"

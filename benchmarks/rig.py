@@ -171,20 +171,26 @@ class Group:
 
         self.wait_until(is_exact)
 
+    def published(self) -> list[bytes]:
+        return [each.value for each in Published(self._store, self.kafka.policies_topic).highest.values()]
+
     def policies(self) -> list[Policy]:
-        published = Published(self._store, self.kafka.policies_topic).highest.values()
-        return [Policy.model_validate_json(each.value) for each in published]
+        return list(map(Policy.model_validate_json, self.published()))
 
     def check_totals(self, workload: Workload, earlier: Counter | None = None) -> None:
+        """The arms that a policy does not list are checked together."""
         totals = Counter(
             {
-                (policy.experiment, arm.arm, total): getattr(arm, total)
+                (policy.experiment, getattr(arm, "arm", None), total): getattr(arm, total)
                 for policy in self.policies()
-                for arm in policy.arms
+                for arm in filter(None, [*policy.arms, policy.other_arms])
                 for total in ("impressions", "clicks")
             }
         )
-        if totals != workload.totals() + Counter(earlier):
+        expected = Counter()
+        for (experiment, arm, total), count in (workload.totals() + Counter(earlier)).items():
+            expected[experiment, arm if (experiment, arm, total) in totals else None, total] += count
+        if totals != expected:
             raise RuntimeError("The arms' totals are not exact.")
 
     def _members(self) -> set[str]:

@@ -16,6 +16,7 @@ from benchmarks.workload import Workload
 PEERS = Path(__file__).with_name("peers")
 HAND_LOOP = PEERS / "hand_loop.py"
 DESERIALIZING_LOOP = PEERS / "deserializing_loop.py"
+CONTEXTUAL_LOOP = PEERS / "contextual_loop.py"
 BATCHES = {
     "16 KB batches": Workload(),
     "1 MB lz4 batches": Workload(batches="lz4"),
@@ -122,10 +123,9 @@ def formats(rig: Rig) -> None:
 
 def contextual(rig: Rig) -> None:
     """80 arms and 20 features, against a hand loop that feeds the faster of MABWiser and Vowpal Wabbit."""
-    for policy, model in (("lin-ucb", "linear"), ("logistic-ts", "logistic")):
-        race(
-            rig, policy, Workload(2_000_000, features=20), PEERS / "contextual_loop.py", model, policy=policy
-        )
+    models = {"contextual": "logistic", "lin-ucb": "linear", "logistic-ts": "logistic"}
+    for policy, model in rig.chosen(models).items():
+        race(rig, policy, Workload(2_000_000, features=20), CONTEXTUAL_LOOP, model, policy=policy)
 
 
 def frameworks(rig: Rig) -> None:

@@ -1,7 +1,8 @@
-"""A peer: librdkafka, msgspec and a dict, feeding one regression for each of 80 arms on 20 numbers.
+"""A peer: librdkafka, msgspec and a dict, feeding a regression for each of 80 arms, or one for a catalogue.
 
-python contextual_loop.py SERVERS IMPRESSIONS_TOPIC CLICKS_TOPIC EVENTS linear|logistic [mabwiser|vw]
+python contextual_loop.py SERVERS IMPRESSIONS_TOPIC CLICKS_TOPIC EVENTS MODEL [mabwiser|vw]
 
+MODEL is `linear` or `logistic`, on 20 numbers, or `catalogue`.
 An impression is learned from once, when its window closes or the input ends. The library defaults to the
 fastest that has the model. MABWiser has no logistic one, so there `logistic` means its LinTS.
 """
@@ -25,7 +26,7 @@ from outcome import print_outcome
 WINDOW_MS, BATCH_ROWS = 600_000, 20_000
 ARMS = {f"arm-{number}": number for number in range(80)}
 FEATURES = [f"f{number}" for number in range(20)]
-FASTEST = {"linear": "mabwiser", "logistic": "vw"}
+FASTEST = {"linear": "mabwiser", "logistic": "vw", "catalogue": "vw"}
 pack_row = struct.Struct(f"{1 + len(FEATURES)}d").pack
 
 
@@ -37,7 +38,7 @@ class Clicked(msgspec.Struct, gc=False):
 class Mabwiser:
     """Takes whole batches as arrays, which costs one matrix inversion for each arm and batch."""
 
-    context_type = msgspec.defstruct("Context", [(name, float) for name in FEATURES], gc=False)
+    fields = (("context", msgspec.defstruct("Context", [(name, float) for name in FEATURES], gc=False)),)
 
     def __init__(self, model: str) -> None:
         from mabwiser.mab import MAB, LearningPolicy
@@ -64,7 +65,8 @@ class VowpalWabbit:
     An arm is a namespace, so an example touches only that arm's weights. `--cb` would score all 80.
     """
 
-    context_type = msgspec.Raw  # without its punctuation, the JSON is already Vowpal Wabbit's text
+    fields = (("context", msgspec.Raw),)  # without its punctuation, the JSON is already Vowpal Wabbit's text
+    options = ()
     _SPACES = bytes.maketrans(b",{}", b"   ")
 
     def __init__(self, model: str) -> None:
@@ -73,7 +75,7 @@ class VowpalWabbit:
         )
         command = [sys.executable, "-m", "vowpalwabbit", "--data", "/dev/stdin", "--loss_function", loss]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self._driver = subprocess.Popen(command, **pipes, pipesize=1 << 20)
+        self._driver = subprocess.Popen([*command, *self.options], **pipes, pipesize=1 << 20)
         if not any(line.startswith(b"loss") for line in self._driver.stdout):  # the last of its greeting
             sys.exit("Vowpal Wabbit did not start.")
 
@@ -89,10 +91,21 @@ class VowpalWabbit:
         return int(re.search(rb"number of examples = (\d+)", self._driver.communicate()[0])[1])
 
 
+class VowpalWabbitCatalogue(VowpalWabbit):
+    """Crosses the visitor's features with the product's and its name. It learns only from the one shown."""
+
+    fields = (*VowpalWabbit.fields, ("arm_features", msgspec.Raw))
+    options = ("-q", "ua", "-b", "22")
+
+    @staticmethod
+    def row(shown) -> bytes:
+        return b"|u %b|a %b%b\n" % (shown.context, shown.arm.encode(), shown.arm_features)
+
+
 def join(
     consumer: Consumer, impressions_topic: str, events: int, learner: Mabwiser | VowpalWabbit
 ) -> tuple[int, int]:
-    fields = [("impression_id", str), ("arm", str), ("timestamp", int), ("context", learner.context_type)]
+    fields = [("impression_id", str), ("arm", str), ("timestamp", int), *learner.fields]
     as_shown = msgspec.json.Decoder(msgspec.defstruct("Shown", fields, gc=False)).decode
     as_clicked, as_row = msgspec.json.Decoder(Clicked).decode, learner.row
     row_of, by_age, clicked, rows, is_clicked = {}, deque(), set(), [], []
@@ -128,7 +141,8 @@ def join(
 def main(
     servers: str, impressions_topic: str, clicks_topic: str, events: str, model: str, library: str = ""
 ) -> None:
-    learner = {"mabwiser": Mabwiser, "vw": VowpalWabbit}[library or FASTEST[model]](model)
+    vw = VowpalWabbitCatalogue if model == "catalogue" else VowpalWabbit
+    learner = {"mabwiser": Mabwiser, "vw": vw}[library or FASTEST[model]](model)
     gc.disable()
     consumer = from_the_start(servers, impressions_topic, clicks_topic)
     started_s = time.perf_counter()

@@ -170,7 +170,8 @@ def _plan_context_world(settings: ExperimentConfig, interval_s: float, flags: Tr
     for place, (when, _) in enumerate(rules, 1):
         places[[all(each.holds(context) for each in when) for context in contexts]] = place
     exceptions = [
-        f"For {','.join(map(str, when))} (about {np.mean(places == place):.0%} of visitors): {_listed(means)}."
+        f"For {','.join(map(str, when))} (about {np.mean(places == place):.0%} of visitors): "
+        f"{_listed(means)}."
         for place, (when, means) in enumerate(rules, 1)
     ]
     if settings.is_by_unit or settings.watch:
