@@ -1,9 +1,13 @@
 """What `policy = "contextual"` reads from an impression, and how it reaches the learner."""
 
 import base64
+import io
+import json
 from collections import Counter
 
+import fastavro
 import numpy as np
+import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,20 +16,26 @@ from scipy import stats
 from bandit_worker import Config
 from bandit_worker.columns.kernel import as_bytes
 from bandit_worker.columns.tokens import TEXT, make_tokens
+from bandit_worker.config.changes import classify
 from bandit_worker.core.errors import ConfigError
 from bandit_worker.core.feature_values import UNLISTED, arm_key, as_category
+from bandit_worker.core.schemas import Schema
 from bandit_worker.decision.sketch import read_sketch
+from bandit_worker.offline.recordings.order import SortBuffer
 from bandit_worker.pipeline.formats.categories import category_key
 from bandit_worker.pipeline.formats.evidence import EVIDENCE
 from bandit_worker.pipeline.formats.inputs import InputTopic
 from bandit_worker.pipeline.formats.shuffle import AUDIENCE_SHIFT, RESTRICTED, SHUFFLE
 from bandit_worker.pipeline.ingest.decoder import Decoder
+from bandit_worker.pipeline.ingest.frames import as_json
 from bandit_worker.pipeline.ingest.outbox import Cursor, Outbox
 from bandit_worker.pipeline.ingest.sketches import malformed_sketches
 from bandit_worker.pipeline.ingest.validate import ParsedRecord
 from bandit_worker.pipeline.join.shard import Shard
+from tests.pipeline.ingest.codecs.samples import as_records, message_class
 from tests.pipeline.ingest.test_features import decode
-from tests.support.events import shown
+from tests.support.events import T0, shown
+from tests.support.recordings import joined_rows
 
 NAN = np.nan
 SHOP = {
@@ -216,3 +226,105 @@ def test_each_shards_evidence_spells_its_own_categories_and_few_others():
             assert set(evidence.samples.values[:, 1]) == set(evidence.categories)
             found += evidence.categories.values()
         assert sorted(found) == sorted(users.values())
+
+
+SAME_IN_ALL = [
+    shown(
+        n,
+        n,
+        context={"country": country, "age": 30.5},
+        arm_features={"brand": "Acme", "price": 2.5, "size": "m"},
+        eligible_sketch=sketch_of("abc") if n else None,
+        seen=n < 2,
+    )
+    for n, country in enumerate(["De", "FR", "kr"])
+]
+PROTO = """syntax = "proto3";
+message Event {
+  int64 impression_id = 1; string arm = 2; int64 timestamp = 3; string eligible_sketch = 4;
+  optional bool seen = 5;
+  message Context { string country = 1; double age = 2; }
+  message Arm { string brand = 1; double price = 2; string size = 3; }
+  Context context = 6; Arm arm_features = 7;
+}"""
+_MAP = {"type": "map", "values": ["string", "double"]}
+_AVRO_TYPES = {"impression_id": "long", "arm": "string", "timestamp": "long", "seen": "boolean"}
+_AVRO_TYPES |= {"eligible_sketch": ["null", "string"], "context": _MAP, "arm_features": _MAP}
+AVRO = {"type": "record", "name": "Event", "fields": [{"name": n, "type": t} for n, t in _AVRO_TYPES.items()]}
+
+
+def as_avro(event):
+    fastavro.schemaless_writer(written := io.BytesIO(), AVRO, event)
+    return b"\0\0\0\0\1" + written.getvalue()
+
+
+def as_protobuf(event):
+    return b"\0\0\0\0\1\0" + message_class(PROTO)(**event).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("schema", "encode"),
+    [(Schema("AVRO", json.dumps(AVRO)), as_avro), (Schema("PROTOBUF", PROTO), as_protobuf)],
+)
+def test_binary_records_read_as_json_does(schema, encode, monkeypatch):
+    config = config_of(SHOP)
+    expected = read(config, SAME_IN_ALL)
+    monkeypatch.setattr(ParsedRecord, "root", None)
+    decoder = Decoder(config, find_schemas=lambda ids: dict.fromkeys(ids, schema))
+    rows, _ = decoder.decode("impressions", 0, as_records(list(map(encode, SAME_IN_ALL))), T0 * 10**6)
+    np.testing.assert_array_equal(rows.contexts, expected.contexts)
+    assert (rows.categories, len(rows.unseen)) == (expected.categories, 1)
+
+
+def test_a_data_frame_reads_as_json_does():
+    config = config_of(SHOP)
+    rows, _ = decode(config, as_json(pl.DataFrame(SAME_IN_ALL)))
+    np.testing.assert_array_equal(rows.contexts, read(config, SAME_IN_ALL).contexts)
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "dotted csv", "bare csv"])
+def test_a_recordings_rows_have_the_arms_features_and_the_sketch(tmp_path, form):
+    frame = pl.DataFrame(SAME_IN_ALL)
+    if form.endswith("csv"):
+        frame = frame.unnest("context", "arm_features", separator="." if form == "dotted csv" else None)
+    write = {"jsonl": frame.write_ndjson, "parquet": frame.write_parquet}.get(form, frame.write_csv)
+    write(tmp_path / f"impressions.{form.split()[-1]}")
+    (tmp_path / "clicks.jsonl").touch()
+    rows = joined_rows(config_of(SHOP | {"policy": "adaptive"}), tmp_path)
+    assert rows.select(
+        "context.country", "arm_features.brand", "arm_features.price", "eligible_sketch"
+    ).rows() == [
+        ("De", "Acme", 2.5, None),
+        ("FR", "Acme", 2.5, sketch_of("abc")),
+    ]
+    assert json.loads(rows["arm_features"][0]) == SAME_IN_ALL[0]["arm_features"]
+
+
+def test_a_replay_that_sorts_keeps_the_spellings():
+    config, buffer = config_of(ONE_CATEGORY), SortBuffer()
+    for start in (0, 200):
+        buffer.add(decode(config, [shown(n, -n, context={"c": n}) for n in range(start, start + 200)])[0])
+    (rows,) = buffer.take(buffer.order(0)[:3]).values()
+    assert [rows.categories[key] for key in rows.contexts[:, 1]] == ["399", "398", "397"]
+    assert len(rows.categories) == 3
+
+
+@pytest.mark.parametrize(
+    ("before", "change", "effect"),
+    [
+        (SHOP, {"arm_features": {"size": ["m", "s"], "price": "number", "brand": "category"}}, "harmless"),
+        (SHOP, {"arm_features": {"brand": "category"}}, "afresh"),
+        (
+            SHOP,
+            {"features": {"country": ["c", "a", "t", "e", "g", "o", "r", "y"], "age": "number"}},
+            "afresh",
+        ),
+        ({"policy": "contextual"}, {"policy": "logistic-ts"}, "afresh"),
+        ({"policy": "lin-ts"}, {"policy": "contextual"}, "afresh"),
+        ({"policy": "adaptive"}, {"policy": "contextual"}, "afresh"),
+        ({"policy": "lin-ts"}, {"arm_features": {"brand": "category"}}, "harmless"),
+    ],
+)
+def test_a_change_to_what_it_reads_starts_the_model_afresh(before, change, effect):
+    (found,) = classify(config_of(before), config_of(before | change))
+    assert found.effect == effect

@@ -55,7 +55,7 @@ def warm_up(config: Config) -> None:
     splitter.parts()
 
     policies = {
-        each.policy: {"policy": each.policy, "features": {"n": "number"}}
+        each.policy: {"policy": each.policy, "features": {"n": "category" if each.discovers else "number"}}
         for each in config.experiments.values()
     }
     policies["adaptive"] = {}  # every policy's estimate of regret may need it
@@ -63,6 +63,7 @@ def warm_up(config: Config) -> None:
     for name in policies:
         events = [
             {"impression_id": f"{name}{n}", "experiment": name, "arm": n % 2, "timestamp": 10**9 + n}
+            | {"context": {"n": str(n)}}
             for n in range(4)
         ]
         engine.process(clicks=events)

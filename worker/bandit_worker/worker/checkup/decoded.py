@@ -90,7 +90,9 @@ class DecodedSample:
         return sum(len(records) for _, records in self._chunks(topic))
 
     def skipped_count(self, topic: str) -> int:
-        return int(np.count_nonzero(self._topics[topic][0].invalid["is_skipped"]))
+        """Of the records that hold no event."""
+        rows, _ = self._topics[topic]
+        return int(np.count_nonzero(rows.invalid["is_skipped"])) - len(rows.unseen)
 
     def roots(self, topic: str, most: int, most_bytes: int) -> Iterator[tuple[ParsedRecord, int]]:
         """About that many of the newest records, from all partitions alike, each with its own time."""
@@ -123,13 +125,14 @@ class DecodedSample:
             earlier += 1
         records = self._record(input_id, offset)
         (parsed,) = self._parsed(records, mapping.topic)
-        features = mapping.feature_paths(self.config.feature_names)
+        features = mapping.feature_paths(self.config.model_features)
 
         def valid_events() -> Iterator[SampledEvent]:
             for index, item in enumerate(parsed.items(mapping)):
                 with suppress(InvalidRecordError):
                     event = parsed.event(mapping, features, index)
-                    yield SampledEvent(parsed.root | {ITEM: item}, event, int(records.values.sizes[0]))
+                    if isinstance(event, Click) or event.seen is not False:
+                        yield SampledEvent(parsed.root | {ITEM: item}, event, int(records.values.sizes[0]))
 
         return list(islice(valid_events(), earlier + 1))[-1]
 

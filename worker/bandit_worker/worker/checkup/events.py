@@ -8,6 +8,7 @@ import numpy as np
 from bandit_worker.config import Config
 from bandit_worker.config.mapping import EventMapping, fields_table
 from bandit_worker.config.paths import parse_path
+from bandit_worker.core.feature_values import holder_of
 from bandit_worker.core.outcomes import INVALID
 from bandit_worker.core.schemas import FindSchemas, no_registry
 from bandit_worker.core.units import micros
@@ -21,7 +22,7 @@ from bandit_worker.worker.checkup.join import JoinedSample
 from bandit_worker.worker.checkup.metrics import metric_findings
 from bandit_worker.worker.checkup.rejections import Rejections, example
 from bandit_worker.worker.checkup.sample import Sample, times_by_input
-from bandit_worker.worker.checkup.skipped import seen_values, skipped_findings
+from bandit_worker.worker.checkup.skipped import seen_values, skipped_findings, unseen_findings
 from bandit_worker.worker.checkup.units import unit_findings, unit_remedy
 
 
@@ -31,6 +32,7 @@ def sample_findings(
     decoded = DecodedSample(config, sample, now, find_schemas)
     rows, joined = decoded.rows, decoded.joined
     yield from skipped_findings(decoded)
+    yield from unseen_findings(decoded)
     for name in config.mappings:
         yield from _mapping_findings(decoded, name, joined)
     if joined:
@@ -56,7 +58,8 @@ def _mapping_findings(decoded: DecodedSample, name: str, joined: JoinedSample | 
     table, events, total = fields_table(name), events_of(name), len(rows) + invalid
     by_unit = [each.is_by_unit for each in decoded.config.experiments.values()]
     if not total:
-        yield from _absence(decoded, mapping, events, table)
+        if not (name == "impressions" and len(decoded.rows.unseen)):
+            yield from _absence(decoded, mapping, events, table)
         return
     if joined and mapping.stream == "clicks":
         refused = set(joined.clicks[["input_id", "offset"]][joined.is_invalid].tolist())
@@ -126,11 +129,11 @@ def _absence(decoded: DecodedSample, mapping: EventMapping, events: str, table: 
 
 
 def _origins(config: Config, mapping: EventMapping, event: Impression | Click) -> Iterator[Finding]:
-    paths, features = mapping.paths, mapping.feature_paths(config.feature_names)
+    paths, features = mapping.paths, mapping.feature_paths(config.model_features)
     fields = event.model_dump(mode="json")
     if mapping.each:
         yield Finding("", f"{'_item':<15} from each element of {mapping.each}")
-    context = fields.pop("context") if features else {}
+    held = {holder: fields.pop(holder) for holder in {holder_of(each)[0] for each in features}}
     for field, found in fields.items():
         place = " + ".join(map(str, paths[field]))
         if found is None and field == "timestamp":
@@ -139,8 +142,9 @@ def _origins(config: Config, mapping: EventMapping, event: Impression | Click) -
             yield _origin(field, f"{place} or its place" if place else "its place", found)
         elif found is not None or place not in ("", field):
             yield _origin(field, place, found)
-    for name, path in features.items():
-        yield _origin(name, path.text, context[name])
+    for feature, path in features.items():
+        holder, name = holder_of(feature)
+        yield _origin(feature, path.text, held[holder][name])
 
 
 def _origin(field: str, place: str, found: object) -> Finding:

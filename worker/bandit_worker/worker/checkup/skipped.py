@@ -1,8 +1,10 @@
-"""What a sample says about the records that no mapping wants."""
+"""What a sample says about the records that no mapping wants, and the impressions that were not seen."""
 
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+
+import numpy as np
 
 from bandit_worker.config.paths import Path, quoted
 from bandit_worker.worker.checkup.decoded import DecodedSample
@@ -21,6 +23,24 @@ def skipped_findings(decoded: DecodedSample) -> Iterator[Finding]:
                 f"{skipped:,} of the last {total:,} records of {topic} ({format_share(skipped, total)}) hold "
                 "no event that the config reads, and are skipped.",
             )
+
+
+def unseen_findings(decoded: DecodedSample) -> Iterator[Finding]:
+    rows = decoded.rows
+    if not len(rows.unseen):
+        return
+    never = np.setdiff1d(rows.unseen, rows.impressions["id_low"])
+    yield Finding(
+        "ok" if len(rows.impressions) else "problem",
+        f"{len(rows.unseen):,} impressions have seen: false, and are skipped. {len(never):,} of them have "
+        "not been sent again as seen.",
+    )
+    if lost := int(np.isin(rows.clicks["id_low"], never).sum()):
+        yield Finding(
+            "problem" if 2 * lost > len(rows.clicks) else "note",
+            f"{lost:,} of {len(rows.clicks):,} clicks are on impressions that were never marked as seen, so "
+            "they would be orphans. Mark each when it comes into view, whether or not it is clicked.",
+        )
 
 
 def seen_values(decoded: DecodedSample, topic: str, test: Path) -> Iterator[Finding]:

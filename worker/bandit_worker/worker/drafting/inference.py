@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from bandit_worker.config.paths import ITEM
+from bandit_worker.core.feature_values import FEATURE_HOLDERS
 from bandit_worker.messages.events import EVENT_MODELS, Stream
 from bandit_worker.worker.checkup import vocabulary
 from bandit_worker.worker.checkup.finding import format_names, format_share
@@ -263,7 +264,7 @@ def _add_amount(draft: Draft, table: FieldTable, taken: list[str]) -> None:
 
 def _unread(stream: Stream, table: FieldTable, settings: list[Setting]) -> Iterator[Setting]:
     """A field that is not mapped is read by its own name, where these events may have something else."""
-    model, mapped = EVENT_MODELS[stream], {"context", *(each.key for each in settings)}
+    model, mapped = EVENT_MODELS[stream], {*FEATURE_HOLDERS, *(each.key for each in settings)}
     for field in (each for each in model.model_fields if each not in mapped):
         values = [found for each in table.records[:1000] if (found := each.root.get(field)) is not None]
         is_other = field in ("experiment", "click_id") or (field == "position" and table.each is not None)
