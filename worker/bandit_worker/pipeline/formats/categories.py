@@ -35,4 +35,4 @@ def spellings_in(contexts: Floats, spellings: Spellings) -> Spellings:
     if len(spellings) <= _FEW_SPELLINGS:
         return spellings
     keys, _ = distinct(contexts[(contexts >= _LEAST_KEY) & (contexts < _PAST_KEYS)].astype(np.int64))
-    return {key: spellings[key] for key in keys.tolist() if key in spellings}
+    return {key: text for key in keys.tolist() if (text := spellings.get(key))}

@@ -1,4 +1,4 @@
-"""`contextual.values.fold`, compiled: it works on UTF-8, by a table drawn from Python's own."""
+"""`feature_values.fold`, compiled: it works on UTF-8, by a table drawn from Python's own."""
 
 from functools import cache
 
@@ -8,7 +8,7 @@ from bandit_worker.columns.kernel import Bytes, Table, inlined, kernel, table_ty
 
 # Each character that folding changes or strips, in order. Both are UTF-8, read as a big-endian number.
 FOLD = table_type("character", "folded", "size", "is_space")
-_ASCII, _PAST_CASED = 0x80, 0x20000
+_SPACE, _ASCII, _PAST_CASED = 0x20, 0x80, 0x20000
 
 
 @cache
@@ -50,6 +50,14 @@ def _fold(folds: Table, character: int, size: int) -> tuple[int, int, int]:
 def write_folded(data: Bytes, start: int, end: int, folds: Table, out: Bytes) -> int:
     """Returns the size of the folded text, or -1 if it does not fit."""
     written = kept = 0
+    # First what needs no table: ASCII, unless it starts with a space, up to the last visible character.
+    for byte in data[start : min(end, start + len(out))]:
+        if byte >= _ASCII or (byte <= _SPACE and not written):
+            break
+        out[written] = byte | _SPACE if ord("A") <= byte <= ord("Z") else byte
+        written += 1
+        kept = written if byte > _SPACE else kept
+    start, written = start + kept, kept
     while start < end and kept <= len(out):
         character, size = _read_character(data, start)
         folded, folded_size, is_space = _fold(folds, character, size)

@@ -1,13 +1,14 @@
 """The rows that will travel together: one shuffle message for every shard."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import msgspec
 import numpy as np
 
 from bandit_worker.columns.grouping import Splitter
 from bandit_worker.columns.kernel import Floats, Ints, Table, stack
-from bandit_worker.columns.numbering import Numbering
+from bandit_worker.columns.numbering import Numbering, distinct
 from bandit_worker.pipeline.formats.categories import Spellings, spellings_in
 from bandit_worker.pipeline.formats.inputs import InputTopic
 from bandit_worker.pipeline.formats.shuffle import (
@@ -25,7 +26,7 @@ from bandit_worker.pipeline.formats.shuffle import (
 from bandit_worker.pipeline.ingest.records import Rows
 from bandit_worker.pipeline.ingest.routes import one_row_for_each_route, with_copies_for_units
 
-# A bound on one row in a message, and on what an arm takes besides its names.
+# A bound on one row in a message, and on what an arm or a category takes besides its text.
 _ROW_BYTES = 72
 _NAME_OVERHEAD_BYTES = 16
 
@@ -67,11 +68,13 @@ class Round:
             new_names = list(map(rows.names.__getitem__, self._arms.keys[len(self._names) :].tolist()))
             self._names += new_names
             self._text_bytes += len(msgspec.msgpack.encode(new_names)) + _NAME_OVERHEAD_BYTES * len(new_names)
-            new_categories = {
-                key: text for key, text in rows.categories.items() if key not in self._categories
-            }
-            self._categories |= new_categories
-            self._text_bytes += len(msgspec.msgpack.encode(new_categories)) if new_categories else 0
+            self._add_categories(rows.categories)
+
+    def _add_categories(self, categories: Spellings) -> None:
+        known = len(self._categories)
+        self._categories |= categories
+        if new := list(islice(reversed(self._categories.values()), len(self._categories) - known)):
+            self._text_bytes += len(msgspec.msgpack.encode(new)) + _NAME_OVERHEAD_BYTES * len(new)
 
     def most_message_bytes(self, context_width: int) -> int:
         """That one shard's message, or the evidence from it, can hold."""
@@ -88,7 +91,6 @@ class Round:
         rules: Rules | None,
     ) -> Iterator[Shuffle]:
         names = ArmNames(self._arms.keys, msgspec.msgpack.encode(self._names))
-        no_names = ArmNames.of({})
         tables = (
             self._impressions.parts(),
             self._split_contexts(),
@@ -98,7 +100,7 @@ class Round:
         for impressions, contexts, clicks, invalid, early in zip(*tables, self._early, strict=True):
             yield Shuffle(
                 *(lateness, outage, parts, impressions, contexts, clicks, invalid),
-                names=names if len(impressions) else no_names,
+                names=names if len(impressions) >= len(self._names) else self._names_of(impressions),
                 held_letters=letters_of(clicks, self._held),
                 topics=topics,
                 last_clicks=last_clicks,
@@ -106,6 +108,12 @@ class Round:
                 rules=rules,
                 categories=spellings_in(contexts, self._categories) if self._shards > 1 else self._categories,
             )
+
+    def _names_of(self, impressions: Table) -> ArmNames:
+        """Of a catalogue's arms, a shard has only some."""
+        keys, _ = distinct(impressions["arm"])
+        names = list(map(self._names.__getitem__, self._arms.number(keys).tolist()))
+        return ArmNames(keys, msgspec.msgpack.encode(names))
 
     def _split_contexts(self) -> list[Floats]:
         if not any(each.size for _, each in self._contexts):
