@@ -123,6 +123,27 @@ def test_the_worker_reads_a_shape_as_it_reads_plain_events(name):
     assert meaning(config) == meaning(config_of())
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"arm": "product.id", "arm_features": "product", "eligible_sketch": "_headers.offered"},
+        {"each": "items", "arm": "_item.id", "arm_features": "_item", "seen": "_item.visible"},
+        {"features": {"arm_features.price": "offer.amount"}, "context": "@"},
+    ],
+    ids=str,
+)
+def test_the_worker_reads_an_arms_features_and_a_sketch_in_any_shape(fields):
+    catalogue = {"policy": "contextual", "arm_features": {"brand": "category", "price": "number"}}
+    more = {"arm_features": {"brand": "x", "price": 9.5}, "eligible_sketch": "2.00000000.AAAAAAEAAAA="}
+    shown, found = SHOWN.model_copy(update=more | {"eligible": None}), []
+    for config in (config_of(each, experiments={"x": catalogue}) for each in (fields, {})):
+        assert EventWriter(config).problems == []
+        rows = read_back(config, [shown])
+        found.append((rows.impressions.tolist(), rows.contexts.tolist()))
+    assert found[0] == found[1]
+    assert [9.5 in each for each in found[0][1]] == [True]
+
+
 def written(config, event):
     return json.loads(EventWriter(config).encode(event)[1])
 

@@ -32,7 +32,7 @@ def test_the_page_needs_nothing_from_elsewhere_and_sends_each_example_with_the_t
         page.get_by_label("Token").fill(TOKEN)
         page.get_by_label("Token").press("Enter")
         expect(page.get_by_role("status")).to_contain_text("are real")
-        expect(page.locator("section")).to_have_count(9)
+        expect(page.locator("section")).to_have_count(10)
         for section in page.locator("section").all():
             section.get_by_role("button").click()
             expect(section.locator("pre")).to_have_text(re.compile(r"^20[02] "))

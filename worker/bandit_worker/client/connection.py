@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
+from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
 from threading import Event, Lock, Thread
@@ -105,6 +106,15 @@ class KafkaConnection:
 
     def await_first_read(self, timeout_s: float) -> None:
         self._first_read.wait(timeout_s)
+
+    def as_seen(self, shown: Impression) -> Impression:
+        """Timed now, so that its attribution window opens at the view, unless its id holds its time."""
+        if not isinstance(shown, Impression):
+            raise SelectionError("`seen` takes the impressions themselves, and not their ids.")
+        is_fixed = "timestamp" in self._writer.ids.shared.values()
+        return shown.model_copy(
+            update={"seen": None} | ({} if is_fixed else {"timestamp": datetime.now(UTC)})
+        )
 
     def send(self, events: list[Impression | Click]) -> bool:
         if self._is_closed:

@@ -18,6 +18,7 @@ from bandit_worker.config.mapping import fields_table
 from bandit_worker.config.paths import HEADERS, ITEM, KEY
 from bandit_worker.config.templates import table_of
 from bandit_worker.core.errors import SelectionError
+from bandit_worker.core.feature_values import ARM_FEATURE, FEATURE_HOLDERS, holder_of
 from bandit_worker.messages.events import CLICK_METRIC, ID_PART_SEPARATOR, STREAMS, Click, Impression, Stream
 
 _OWN_PRODUCER = 'send them with your own producer, and ask `serve` with "send": false'
@@ -28,8 +29,10 @@ _OPTIONAL: dict[Stream, Fields] = {
         "position": 3,
         "policy_version": 7,
         "eligible": ["probe", "other"],
+        "eligible_sketch": "1.00000000.AAAAAA==",
         "holdout": True,
         "kept": True,
+        "seen": False,
     },
     "clicks": {"reward": 2.5, "click_id": "probe-click", "metric": "probe-metric"},
 }
@@ -73,7 +76,8 @@ class EventWriter:
         forms = [_Form(stream, True, False) for stream in STREAMS if len(by_unit) < len(config.experiments)]
         if by_unit:
             forms += [_Form("impressions", True, True), _Form("clicks", False, True)]
-        texts = [text for form in forms for text in self._refusals[form].values()]
+        # Few applications send `seen`, and one that does is told by `send`.
+        texts = [text for form in forms for field, text in self._refusals[form].items() if field != "seen"]
         shape = self._shapes["impressions"]
         if (
             not (by_unit or texts)
@@ -141,7 +145,9 @@ class EventWriter:
         ]
         trials += [(field, {field: value}) for field, value in _OPTIONAL[stream].items()]
         if stream == "impressions":
-            trials += [("context", {"context": {name: f"probe-{name}" for name in config.feature_names}})]
+            read = list(map(holder_of, config.model_features))
+            for holder in FEATURE_HOLDERS:
+                trials += [(holder, {holder: {name: f"probe-{name}" for of, name in read if of == holder}})]
         for field, more in trials:
             if cause := self._misreading(shape, self._probe(form, more)):
                 named = field or ("unit_id" if form.has_unit else None)
@@ -209,6 +215,8 @@ class EventWriter:
         if unit := fields.pop("unit_id", None):
             unit_parts = zip(mapping.paths["unit_id"], shape.unit_parts(unit), strict=True)
             expected += [("unit_id", path, part) for path, part in unit_parts]
+        if "seen" in fields and not shape.places["seen"]:
+            return "the config does not read it, so they would count as seen"
         for field, value in fields.items():
             if shape.places.get(field) or field == "arm":  # the config derives one with no place of its own
                 # Of a composite click id, one part is enough.
@@ -216,10 +224,11 @@ class EventWriter:
                     each for each in mapping.paths[field] if field == "arm" or shape.writes(field, each)
                 )
                 expected.append((field, path, value))
-        context = fields.get("context", {})
-        for name, path in mapping.feature_paths(context).items():
+        of_arm = {ARM_FEATURE + name: value for name, value in fields.get("arm_features", {}).items()}
+        features = fields.get("context", {}) | of_arm
+        for name, path in mapping.feature_paths(features).items():
             if not shape.is_taken(path):
-                expected.append((f"the feature {name}", path, context[name]))
+                expected.append((f"the feature {name}", path, features[name]))
         for name, path, value in expected:
             if not _are_alike(path.search(root), value):
                 return f"what it writes as {name} would not be read back from {path}"

@@ -43,7 +43,6 @@ Keep = str | int | bool | None | _Default
 _NOT_GIVEN = _Default.NOT_GIVEN
 _FIRST_POLICY_WAIT_S = 3.0
 _MOST_LISTED_BYTES = 1200  # of `eligible` as JSON, which is about the size of a full sketch
-_NOT_CONNECTED = "Only a selector from Selector.connect can send events."
 _NO_FIELDS: dict[str, Any] = dict.fromkeys(Impression.model_fields)
 _PICKLED = Impression.model_construct(**_NO_FIELDS).__getstate__()
 
@@ -157,15 +156,22 @@ class Selector:
         """Choose `length` different arms: one impression for each position. Assignments keep no slates."""
         return self._decide(experiment, length, context, eligible, unit, _NOT_GIVEN, False)
 
-    def send(self, events: Impression | Click | Iterable[Impression | Click]) -> bool:
-        """Queue events for Kafka, without waiting. False if the queue is full, and they were dropped."""
-        if self.connection is None:
-            raise SelectionError(_NOT_CONNECTED)
-        return self.connection.send([events] if isinstance(events, Impression | Click) else list(events))
+    def send(self, events: Impression | Click | Iterable[Impression | Click], seen: bool = True) -> bool:
+        """Queue events for Kafka, without waiting. False if the queue is full, and they were dropped.
+
+        With `seen=False`, impressions are logged as served, and count only once they are given to `seen`.
+        """
+        listed = [events] if isinstance(events, Impression | Click) else list(events)
+        return self._connected().send(listed if seen else list(map(_as_unseen, listed)))
+
+    def seen(self, impressions: Impression | Iterable[Impression]) -> bool:
+        """Send impressions that have just come into view, timed now. One that is sent twice counts once."""
+        listed = [impressions] if isinstance(impressions, Impression) else impressions
+        return self.send(map(self._connected().as_seen, listed))
 
     def reward(
         self,
-        impression_id: Identifier | None = None,
+        impression_id: Identifier | Impression | None = None,
         reward: float | None = None,
         click_id: str | int | None = None,
         metric: str | None = None,
@@ -173,17 +179,20 @@ class Selector:
     ) -> bool:
         """Send a click on an earlier impression, by a unit, or both, timed now. An amount needs its `reward`.
 
-        A composite id that the selector did not make is given as a list of its parts.
+        A composite id that the selector did not make is given as a list of its parts. An impression in place
+        of its id is marked as `seen` too, so that the click counts even if an earlier mark was lost.
         """
-        if self.connection is None:
-            raise SelectionError(_NOT_CONNECTED)
-        if isinstance(impression_id, list | tuple):
+        connection, marks = self._connected(), []
+        if isinstance(impression_id, Impression):
+            marks, impression_id = [connection.as_seen(impression_id)], impression_id.impression_id
+        elif isinstance(impression_id, list | tuple):
             try:
                 impression_id = ID_PART_SEPARATOR.join(map(as_text, impression_id))
             except ValueError as error:
                 raise SelectionError(f"impression_id: each part {error}") from None
-        rewards, text = self.connection.rewards, _unit_text(unit)
-        return self.send(rewards.click(impression_id, text, reward=reward, click_id=click_id, metric=metric))
+        rewards, text = connection.rewards, _unit_text(unit)
+        click = rewards.click(impression_id, text, reward=reward, click_id=click_id, metric=metric)
+        return self.send([*marks, click])
 
     def close(self, timeout_s: float = 10) -> None:
         """Deliver what is queued, and stop following. It also happens when the program exits."""
@@ -191,6 +200,11 @@ class Selector:
             self.connection.close(timeout_s)
         if self.assignments:
             self.assignments.close()
+
+    def _connected(self) -> "KafkaConnection":
+        if self.connection is None:
+            raise SelectionError("Only a selector from Selector.connect can send events.")
+        return self.connection
 
     def _chooser(self, experiment: str) -> Chooser | None:
         if self.connection:
@@ -326,6 +340,10 @@ class Selector:
             version = chooser.head.version if chooser else 0
             return assignments.settle(experiment, unit, version, standing_of, draw, assign)
         return draw(arm)
+
+
+def _as_unseen(event: Impression | Click) -> Impression | Click:
+    return event.model_copy(update={"seen": False}) if isinstance(event, Impression) else event
 
 
 def _before_first_policy(

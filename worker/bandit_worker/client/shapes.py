@@ -11,6 +11,7 @@ from bandit_worker.client.places import Mark, Steps, demands, is_writable, joine
 from bandit_worker.config.mapping import EventMapping
 from bandit_worker.config.paths import HEADERS, ITEM, KEY, Path
 from bandit_worker.core.errors import SelectionError
+from bandit_worker.core.feature_values import FEATURE_HOLDERS, holder_of
 from bandit_worker.decision.units import DIGEST_DIGITS
 from bandit_worker.messages.events import ID_PART_SEPARATOR, Click, Impression
 from bandit_worker.messages.timestamps import UNIX_SECONDS
@@ -33,13 +34,13 @@ class Shape:
         self._item = joined(steps_to(mapping.each.tree), (0,)) if mapping.each else ()
         self.id_places = list(map(self._steps, mapping.paths["impression_id"]))
         self.places: dict[str, list[Steps]] = {}
-        """Of the fields that are written, but for the impression's id and the context."""
+        """Of the fields that are written, but for the impression's id and the features."""
         # A part of a composite id may be another field, such as the arm. A whole id is nothing else.
         taken = self.id_places[:] if len(self.id_places) == 1 else []
         for field, paths in mapping.paths.items():
             if field == "click_id":
                 taken += self.id_places
-            if field not in ("impression_id", "context"):
+            if field not in ("impression_id", *FEATURE_HOLDERS):
                 self.places[field] = [each for each in map(self._steps, paths) if each not in taken]
                 taken += [each for each in self.places[field] if Mark.NOWHERE not in each]
         self.unit_places = list(map(self._steps, mapping.paths["unit_id"]))
@@ -56,9 +57,11 @@ class Shape:
             field: [(steps, put if is_writable(steps) else _put_field) for steps in places]
             for field, places in whole.items()
         }
-        self._contexts = list(filter(is_writable, map(self._steps, mapping.paths.get("context", ()))))
-        features = {name: self._steps(path) for name, path in mapping.own_features.items()}
-        self._features = {name: steps for name, steps in features.items() if is_writable(steps)}
+        self._holders = [
+            (holder, list(filter(is_writable, map(self._steps, mapping.paths[holder]))), self._apart(holder))
+            for holder in FEATURE_HOLDERS
+            if holder in mapping.paths
+        ]
         self.is_labelled = mapping.reads_key_or_headers
         self._taken = [*taken, *self.id_places]
         # That a field of ours is there is not ours to make up.
@@ -109,15 +112,14 @@ class Shape:
     def record(self, fields: Fields, id_parts: list[Any]) -> Fields:
         """With `_key` and `_headers`, if it has them."""
         record: Fields = {}
-        if (context := fields.get("context")) is not None:
-            rest = (
-                {k: v for k, v in context.items() if k not in self._features} if self._features else context
-            )
-            for steps in self._contexts:
-                record = put(record, steps, rest)
-            for name, steps in self._features.items():
-                if name in context:
-                    put(record, steps, context[name])
+        for holder, places, apart in self._holders:
+            if (features := fields.get(holder)) is not None:
+                rest = {k: v for k, v in features.items() if k not in apart}
+                for steps in places:
+                    record = put(record, steps, rest)
+                for name, steps in apart.items():
+                    if name in features:
+                        put(record, steps, features[name])
         for steps, value in self._constants:
             put(record, steps, value if isinstance(value, str) else deepcopy(value))
         if len(id_parts) > 1:
@@ -138,6 +140,11 @@ class Shape:
             if not isinstance(record.get(KEY), dict | None):
                 record[KEY] = as_header(record[KEY])
         return record
+
+    def _apart(self, holder: str) -> dict[str, Steps]:
+        """Its features that have a place of their own."""
+        places = {holder_of(name): self._steps(path) for name, path in self.mapping.own_features.items()}
+        return {name: steps for (of, name), steps in places.items() if of == holder and is_writable(steps)}
 
     def _steps(self, path: Path) -> Steps:
         steps = steps_to(path.tree)

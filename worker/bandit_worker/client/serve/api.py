@@ -29,6 +29,7 @@ _DECISION_ERRORS = _BODY_ERRORS | {
     422: "A field is not valid, or too few arms may be served. Or the experiment attributes by unit, and "
     "this is a slate, has no `unit`, or has nothing to keep it on its arm.",
 }
+_SEEN_ERRORS = _BODY_ERRORS | {422: "An impression is not valid.", 503: _QUEUE_FULL}
 _REWARD_ERRORS = _BODY_ERRORS | {
     422: "A field is not valid, or the worker would reject this reward or could never credit it.",
     503: _QUEUE_FULL,
@@ -49,7 +50,7 @@ class _Decision(_Request):
     unit: UnitId | _IdParts = None
     """The user, device or session, or the parts of its id. It makes the draw repeatable."""
     send: bool = True
-    """Whether to send the impression to Kafka. If not, send it yourself once it is really shown."""
+    """Whether to send the impression to Kafka. If not, post it to `/seen` once it is really shown."""
 
 
 class Decide(MayKeep, _Decision):
@@ -59,11 +60,20 @@ class Decide(MayKeep, _Decision):
 class DecideSlate(_Decision):
     length: Annotated[int, Field(ge=1, le=MAX_POSITION)]
     """The number of positions."""
+    seen: bool = True
+    """If false, they are sent as served, and each counts only once it is posted to `/seen`."""
+
+
+class Seen(_Request):
+    impressions: Annotated[list[Impression], Field(max_length=MAX_POSITION)]
+    """As `/slate` or `/decide` answered them."""
 
 
 class Reward(_Request):
     impression_id: Id | _IdParts | None = None
     """A list gives the parts of a composite id. A reward needs this, a `unit` or both."""
+    impression: Impression | None = None
+    """In place of `impression_id`. It is marked as seen too, in case an earlier mark was lost."""
     unit: UnitId | _IdParts = None
     """Credits the reward in each experiment that attributes by unit."""
     reward: RewardValue | None = None
@@ -100,13 +110,25 @@ def _selector_endpoints(decisions: Decisions) -> list[Endpoint]:
         shown = selector.select_slate(
             experiment, request.length, request.context, request.eligible, request.unit
         )
-        decisions.record(experiment, shown, request.send)
+        decisions.record(experiment, shown, request.send, request.seen)
         return json_response(shown)
+
+    async def seen(request: Seen) -> Response:
+        """Report impressions that have come into view. They are timed now, and a repeat counts once."""
+        if not selector.seen(request.impressions):
+            raise HTTPException(503, _QUEUE_FULL)
+        return Response(status_code=202)
 
     async def reward(request: Reward) -> Response:
         """Report a click, or another metric, for an impression or a unit."""
+        if request.impression and request.impression_id:
+            raise SelectionError("impression_id: leave it out, since `impression` has it.")
         if not selector.reward(
-            request.impression_id, request.reward, request.click_id, request.metric, request.unit
+            request.impression or request.impression_id,
+            request.reward,
+            request.click_id,
+            request.metric,
+            request.unit,
         ):
             raise HTTPException(503, _QUEUE_FULL)
         return Response(status_code=202)
@@ -121,6 +143,7 @@ def _selector_endpoints(decisions: Decisions) -> list[Endpoint]:
     return [
         Endpoint("/decide", decide, Decide, Impression, errors=_DECISION_ERRORS),
         Endpoint("/slate", slate, DecideSlate, list[Impression], errors=_DECISION_ERRORS),
+        Endpoint("/seen", seen, Seen, status=202, errors=_SEEN_ERRORS),
         Endpoint("/reward", reward, Reward, status=202, errors=_REWARD_ERRORS),
         Endpoint("/policies/{experiment:path}", policy, answer=Policy, errors=no_policy),
     ]

@@ -53,8 +53,8 @@ class Decisions:
             return await asyncio.get_running_loop().run_in_executor(self._threads, select)
         return select()
 
-    def record(self, experiment: str, impressions: list[Impression], send: bool) -> None:
+    def record(self, experiment: str, impressions: list[Impression], send: bool, seen: bool = True) -> None:
         # The caller gets its answer even when the queue is full. The metrics show what was dropped.
         if send:
-            self.selector.send(impressions)
+            self.selector.send(impressions, seen)
         self.counts[table_of(experiment, self.config.experiments) or _UNLISTED] += 1

@@ -24,6 +24,7 @@ def examples_of(config: Config) -> dict[str, Any]:
         "experiment": decide["experiment"],
         "decide": decide,
         "slate": slate | {"length": min(2, len(_arms(config.experiments[slate_name])))},
+        "seen": {"impressions": []},
         "reward": {
             "unit" if settings.is_by_unit else "impression_id": "example",
             "metric": settings.goal,
