@@ -1,7 +1,7 @@
 """`evaluate`, for a data frame or a recording."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,15 @@ from threadpoolctl import threadpool_limits
 from bandit_worker.config import Config
 from bandit_worker.config.fields import FieldsConfig
 from bandit_worker.core.errors import BanditError
+from bandit_worker.core.feature_values import ARM_FEATURE
+from bandit_worker.decision.sketch import WINDOW
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.problems import describe_problems
 from bandit_worker.messages.status import EventCounts
-from bandit_worker.offline.evaluation.arm_features import for_arms, read_arm_features
+from bandit_worker.offline.evaluation.arm_features import read_arm_features
 from bandit_worker.offline.evaluation.candidates import arms_of, as_candidate, features_of
 from bandit_worker.offline.evaluation.evaluator import Evaluator
-from bandit_worker.offline.evaluation.log import make_log, usable_rows
+from bandit_worker.offline.evaluation.log import BanditLog, make_log, usable_rows
 from bandit_worker.offline.evaluation.options import Options
 from bandit_worker.offline.evaluation.results import Evaluation
 from bandit_worker.offline.evaluation.reward_model import Design, RewardModel
@@ -31,6 +33,7 @@ from bandit_worker.offline.recordings.readers.spelling import as_numbers, as_tim
 from bandit_worker.offline.replay import Replay
 
 _UNNAMED = "log"
+_TOLERATED_UNDESCRIBED = 0.01
 OnInvalid = Callable[[DeadLetter], None]
 
 
@@ -70,7 +73,7 @@ def evaluate(
     if unknown := sorted((truth or {}).keys() - chosen.keys()):
         raise BanditError(f"A true value is given for {unknown[0]!r}, which is not a candidate.")
 
-    wanted = {feature: kind == "number" for feature, kind in own.features.items()}
+    wanted = {feature: kind == "number" for feature, kind in own.declared_features.items()}
     for needs in map(features_of, chosen.values()):
         wanted |= {feature: is_number and wanted.get(feature, True) for feature, is_number in needs.items()}
     wanted = dict.fromkeys(features, False) | wanted
@@ -80,24 +83,45 @@ def evaluate(
         arm_features = read_arm_features(folder) if arm_features is None else arm_features
         (frame, clicks), events = replay(folder, wanted)
     kept, notes = usable_rows(frame, name, own)
-    rows = make_log(frame, kept, wanted, [arm for each in chosen.values() for arm in arms_of(each)], clicks)
+    of_arms = {
+        key.removeprefix(ARM_FEATURE): wanted.pop(key) for key in list(wanted) if key.startswith(ARM_FEATURE)
+    }
+    table = None if arm_features is None else _as_frame(arm_features)
+    more_arms = [arm for each in chosen.values() for arm in arms_of(each)]
+    rows = make_log(frame, kept, wanted, more_arms, clicks, table, of_arms)
     del frame, kept
     is_binary = own.reward == "bernoulli"
     if is_binary and ((rows.reward != 0) & (rows.reward != 1)).any():
         raise BanditError('Some rewards are not 0 or 1. Set reward = "poisson" or "gaussian" in the config.')
-    notes += [
-        f"The feature {each.name!r} has no value in any row."
-        for each in rows.contexts.get_columns()
-        if each.null_count() == len(each)
-    ]
+    notes += _gaps(rows, of_arms)
     if events and (invalid := events.impressions.invalid + events.clicks.invalid):
         notes.append(f"{invalid:,} records are invalid and are left out.")
-    described = None if arm_features is None else for_arms(_as_frame(arm_features), rows.arms)
     # The matrices are small, and threads that spin while they wait cost more than they save.
     with threadpool_limits(1, "blas"):
-        model = RewardModel(Design(rows, described), is_binary, reward_model, on_progress)
+        model = RewardModel(Design(rows, reward_model is None), is_binary, reward_model, on_progress)
         result = Evaluator(model, own, settings, on_progress).compare(name, chosen, truths, notes)
     return result.model_copy(update={"events": events})
+
+
+def _gaps(log: BanditLog, arm_features: Iterable[str]) -> Iterator[str]:
+    """What the log does not say."""
+    for each in log.contexts.get_columns():
+        if each.null_count() == len(each):
+            yield f"The feature {each.name!r} has no value in any row."
+    described = log.catalogue.versions
+    for name in arm_features:
+        if name not in described or not described[name].count():
+            yield f"The arms' feature {name!r} has no value in any row, or in a table of the arms."
+    if arm_features and described.width and (share := log.undescribed_share()) > _TOLERATED_UNDESCRIBED:
+        yield (
+            f"{share:.0%} of the eligible arms have no known features, since no other row shows them. A "
+            "candidate would know more when live. List every arm in item_context.csv, or in `arm_features`."
+        )
+    if count := len(log.offers.windowed_rows):
+        yield (
+            f"{count:,} rows name only {WINDOW} of their eligible arms. There a candidate is judged on "
+            f"choosing among a random {WINDOW}, which is exact for `random` and understates a good policy."
+        )
 
 
 def _as_frame(table: Any) -> pl.DataFrame:

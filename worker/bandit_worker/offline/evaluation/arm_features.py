@@ -1,4 +1,4 @@
-"""What is known of the arms themselves, for the reward model."""
+"""The table of what is known of the arms themselves."""
 
 from pathlib import Path
 
@@ -47,11 +47,16 @@ def read_arm_features(folder: Path) -> pl.DataFrame | None:
     return frame
 
 
-def for_arms(table: pl.DataFrame, arms: list[str]) -> pl.DataFrame:
-    """One row for each arm, which is empty if the table lacks it."""
+def arms_in(table: pl.DataFrame) -> pl.Series:
     if (key := next((name for name in _KEYS if name in table.columns), None)) is None:
         raise BanditError("The arms' features need a column called arm or item_id.")
-    table = table.with_columns(as_text(table[key])).drop_nulls(key)  # such as a total or a footnote
+    return as_text(table[key])
+
+
+def for_arms(table: pl.DataFrame, arms: list[str]) -> pl.DataFrame:
+    """One row for each arm, which is empty if the table lacks it."""
+    key = (names := arms_in(table)).name
+    table = table.with_columns(names).drop_nulls(key)  # such as a total or a footnote
     for arm in table.filter(table[key].is_duplicated())[key].head(1):
         raise BanditError(f"The arms' features list {arm!r} twice. Keep one row for each arm.")
     if not table[key].is_in(arms).any():

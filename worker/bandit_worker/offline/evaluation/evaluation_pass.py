@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -14,7 +15,7 @@ from bandit_worker.offline.evaluation.propensities import Propensities
 from bandit_worker.offline.evaluation.results import TimeSeries
 from bandit_worker.offline.evaluation.reward_model import RewardModel
 
-_PERIODS, _CELLS, _NAMED_ARMS = 40, 1 << 22, 6
+_PERIODS, _NAMED_ARMS = 40, 6
 _FIRST_BATCH, _BATCH_GROWTH = 10, 20
 
 
@@ -23,27 +24,35 @@ class Predictions:
 
     def __init__(self, model: RewardModel, advance: Callable[[float], None]) -> None:
         log = model.log
-        self.log, self.model, self.step = log, model, max(_CELLS // len(log.arms), 64)
+        self.log, self.model = log, model
         self.periods = min(_PERIODS, len(log))
         self.predicted, self.best = np.empty(len(log)), np.empty(len(log), np.float32)
         self.totals = PeriodTotals(self)
-        for start in range(0, len(log), self.step):
-            rows = np.arange(start, min(start + self.step, len(log)))
+        start = 0
+        while start < len(log):
+            rows = log.chunk(start, len(log))
             distinct, which = log.distinct(rows, model.folds[rows])
-            rewards = model.predict(distinct)
-            self.predicted[rows] = rewards[which, log.arm[rows]]
+            rewards = model.predict(distinct) if log.is_dense else None
+            self.predicted[rows] = (
+                model.predict_logged(rows) if rewards is None else rewards[which, log.arm[rows]]
+            )
             self.best[rows] = self._best_at(distinct, rewards)[which]
             self.totals.add(rows, self.predicted[rows], log.arm[rows], sparse.eye_array(len(log.arms)))
-            advance((rows[-1] + 1) / len(log))
+            start += len(rows)
+            advance(start / len(log))
 
-    def _best_at(self, rows: Ints, rewards: Floats) -> Floats:
+    def _best_at(self, rows: Ints, rewards: Floats | None) -> Floats:
         """The best slate has the second best arm in its second position, and so on."""
-        best = np.empty(len(rows))
-        for eligible, some in self.log.by_eligible(rows):
-            columns = [self.log.columns[arm] for arm in eligible or () if arm in self.log.columns]
-            ranked = np.sort(rewards[some][:, columns] if columns else rewards[some], axis=1)
-            places = self.log.position[rows[some]].clip(max=ranked.shape[1] - 1)
-            best[some] = ranked[np.arange(len(some)), -1 - places]
+        offers, best = self.log.offers, np.empty(len(rows))
+        sizes = offers.sizes[offers.sets[rows]]
+        if rewards is None or not offers.is_unrestricted:
+            pairs = offers.pairs(rows)
+            rewards = self.model.predict_pairs(rows, pairs) if rewards is None else rewards[pairs]
+        for size in np.unique(sizes).tolist():
+            is_own = sizes == size
+            ranked = np.sort((rewards if is_own.all() else rewards[is_own.repeat(sizes)]).reshape(-1, size))
+            places = self.log.position[rows[is_own]].astype(np.int64).clip(max=size - 1)
+            best[is_own] = ranked[np.arange(len(ranked)), -1 - places]
         return best
 
 
@@ -58,16 +67,20 @@ class PeriodTotals:
         columns = (predictions.best, predictions.predicted, predictions.log.sample_weight)
         self._regret[0] = true_regret(*(each[:start] for each in columns)).sum()
 
-    def add(self, rows: Ints, expected: Floats, which: Ints, propensities: Floats) -> None:
+    def add(self, rows: Ints, expected: Floats, which: Ints, propensities: Any) -> None:
         log, count, best = self._predictions.log, self._predictions.periods, self._predictions.best
         periods, weights = rows * count // len(log), log.sample_weight[rows]
         self._regret += np.bincount(periods, true_regret(best[rows], expected, weights), count)
         counts = sparse.coo_array((weights, (periods, which)), (count, propensities.shape[0]))
-        self.traffic += counts @ propensities
+        if sparse.issparse(added := counts @ propensities):
+            cells = added.tocoo()
+            np.add.at(self.traffic, cells.coords, cells.data)
+        else:
+            self.traffic += added
 
     def time_series(self) -> TimeSeries:
         totals, arms = self.traffic.sum(axis=1), self._predictions.log.arms
-        shown = self.traffic.sum(axis=0)
+        shown = self.traffic.sum(axis=0)[: self._predictions.log.offers.named]
 
         def series(values: Floats) -> list[float | None]:
             return [value if total else None for value, total in zip(values.tolist(), totals, strict=True)]
@@ -86,16 +99,16 @@ class EvaluationPass:
 
     def fixed(self, propensities: Propensities) -> None:
         while self._next < len(self._log):
-            self._step(propensities, self._predictions.step, len(self._log))
+            self._step(propensities, len(self._log), len(self._log))
 
     def learning(self, learner: LearningCandidate, batch_size: int | None) -> None:
         """Replay (Li et al. 2011): it draws an arm for each row, and learns only where that was logged."""
-        rows_per_match = float(len(self._log.arms))
+        rows_per_match = self._log.offers.mean_size
         while self._next < len(self._log):
             wanted = batch_size or max(_FIRST_BATCH, learner.learned_from // _BATCH_GROWTH)
             propensities, began, matched, count = learner.propensities(), self._next, [], 0
             while count < wanted and self._next < len(self._log):
-                length = min(int((wanted - count + 3) * rows_per_match), self._predictions.step)
+                length = int((wanted - count + 3) * rows_per_match)
                 matched.append(self._step(propensities, length, wanted - count))
                 count += len(matched[-1])
                 rows_per_match = max((self._next - began) / (count or 0.5), 1)
@@ -103,6 +116,15 @@ class EvaluationPass:
                 learner.learn(np.concatenate(matched), self._next)
 
     def terms(self) -> Terms:
+        terms, log = self._terms(), self._log
+        if not len(rows := log.offers.windowed_rows[log.offers.windowed_rows >= self._start]):
+            return terms
+        # Windows lie around the arms that were shown. This weighs them back to windows that lie anywhere.
+        direct = terms.direct.copy()
+        direct[rows - self._start] /= log.offers.full_sizes[log.offers.sets[rows]] * log.propensity[rows]
+        return replace(terms, direct=direct)
+
+    def _terms(self) -> Terms:
         log, logged = self._log, self._predictions.predicted
         columns = (self._weight, self._replay_weight, self._direct, logged)
         terms = Terms(log.sample_weight, log.reward, *columns, log.units).take(slice(self._start, None))
@@ -117,18 +139,18 @@ class EvaluationPass:
     def _step(self, policy: Propensities, length: int, most_matches: int) -> Ints:
         """Returns the rows that matched."""
         log, model = self._log, self._predictions.model
-        rows = np.arange(self._next, min(self._next + length, len(log)))
+        rows = log.chunk(self._next, length)
         distinct, which = log.distinct(rows)
         propensities = policy(distinct)
         propensity = propensities[which, log.arm[rows]]
-        matched = rows[self._uniforms[rows] < propensity][:most_matches]
+        matched: Ints = rows[self._uniforms[rows] < propensity][:most_matches]
         if len(matched) == most_matches:
             end = matched[-1] - rows[0] + 1
             rows, which, propensity = rows[:end], which[:end], propensity[:end]
-        self._weight[rows] = propensity / log.propensity[rows]
-        self._replay_weight[matched] = 1 / log.propensity[matched]
+        self._weight[rows] = log.offers.coverage(rows) * propensity / log.propensity[rows]
+        self._replay_weight[matched] = log.offers.coverage(matched) / log.propensity[matched]
         folded, which_folded = log.distinct(rows, model.folds[rows])
-        expected = np.vecdot(propensities[which[folded - rows[0]]], model.predict(folded))
+        expected = model.expected(folded, propensities[which[folded - rows[0]]])
         self._direct[rows] = expected[which_folded]
         self.totals.add(rows, self._direct[rows], which, propensities)
         self._next = int(rows[-1]) + 1

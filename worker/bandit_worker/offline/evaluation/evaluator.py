@@ -9,7 +9,7 @@ import numpy as np
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.units import to_datetime
 from bandit_worker.messages.policy import Policy
-from bandit_worker.offline.evaluation.candidates import Candidate, FixedTable, PolicySettings
+from bandit_worker.offline.evaluation.candidates import Candidate, FixedTable, PolicySettings, arms_of
 from bandit_worker.offline.evaluation.estimators import Estimator, Terms
 from bandit_worker.offline.evaluation.evaluation_pass import EvaluationPass, Predictions
 from bandit_worker.offline.evaluation.intervals import ENOUGH_CLICKS
@@ -27,7 +27,7 @@ from bandit_worker.offline.evaluation.reward_model import RewardModel
 from bandit_worker.offline.progress import OnProgress
 
 _TOLERATED_UNTRIED, _LARGE_SHARE, _SMALL_SAMPLE = 0.005, 0.1, 100
-_ROUNDING = 1e-9
+_ROUNDING, _FEW_ARMS = 1e-9, 200
 
 
 class Evaluator:
@@ -78,7 +78,7 @@ class Evaluator:
         elif isinstance(candidate, Policy):
             run.fixed(PolicyPropensities(log, candidate).at)
         else:
-            learner = LearningCandidate(log, candidate.settings)
+            learner = LearningCandidate(log, candidate.settings_for(log))
             if start:
                 learner.learn(np.arange(start), start)
             if candidate.keeps_learning:
@@ -93,6 +93,9 @@ class Evaluator:
         run, learned_from = self._run(name, candidate)
         terms, traffic = run.terms(), run.totals.traffic.sum(axis=0)
         is_untried = (traffic > 0) & (np.bincount(log.arm[-len(terms.reward) :], minlength=len(traffic)) == 0)
+        # Many of a catalogue's arms go unshown by chance. The mean weight tells if they had no chance.
+        is_named = np.isin(log.arms, arms_of(candidate) if len(log.arms) <= _FEW_ARMS else [])
+        is_untried &= is_named | ~log.offers.is_offered
         untried_share = float(traffic[is_untried].sum() / (traffic.sum() or 1))
         estimator = Estimator(terms, self._is_binary, self._options)
         estimates = estimator.estimates(is_covered := untried_share <= _TOLERATED_UNTRIED)

@@ -35,6 +35,13 @@ def feature_values(frame: pl.DataFrame, count: int, features: Sequence[Feature])
     return values
 
 
+def commonest(column: pl.Series) -> tuple[str, ...]:
+    """Its categories, in order of their counts."""
+    counts = column.drop_nulls().alias("value").value_counts()
+    counts = counts.with_columns(as_text(counts["value"])).filter(pl.col("value") != "")
+    return tuple(counts.sort("count", "value", descending=True)["value"].head(_MOST_CATEGORIES))
+
+
 class FrameEncoder:
     """Standardises each numeric column, and gives the others' commonest values an entry each."""
 
@@ -45,10 +52,8 @@ class FrameEncoder:
                 if found := center_and_scale(known(_numbers(column))):
                     number = NumberFeature(name=column.name, center=found[0], scale=found[1], limit=_LIMIT)
                     self._features.append(number)
-            elif len(counts := column.drop_nulls().alias("value").value_counts()):
-                counts = counts.with_columns(pl.col("value").cast(pl.String))
-                common = counts.sort("count", "value", descending=True)["value"].head(_MOST_CATEGORIES)
-                self._features.append(CategoryFeature(name=column.name, categories=common.to_list()))
+            elif common := commonest(column):
+                self._features.append(CategoryFeature(name=column.name, categories=list(common)))
         self._encoder = Encoder(self._features, intercept=False)
 
     def vectors(self, frame: pl.DataFrame, count: int) -> Floats:

@@ -1,7 +1,6 @@
 """The rows that candidates are evaluated on."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,12 +14,17 @@ from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.errors import BanditError
 from bandit_worker.core.limits import MAX_POSITION, MAX_REWARD
 from bandit_worker.core.units import SECOND
+from bandit_worker.offline.evaluation.arm_features import arms_in, for_arms
+from bandit_worker.offline.evaluation.catalogue import Catalogue, as_declared, is_blank, logged_arm_features
+from bandit_worker.offline.evaluation.offers import EVERY_ARM, Offers, read_offers
 from bandit_worker.offline.recordings.details import SAMPLE_WEIGHT, feature_column, watched_column
 from bandit_worker.offline.recordings.readers.spelling import as_numbers
-from bandit_worker.offline.recordings.series import as_text, json_text
+from bandit_worker.offline.recordings.series import as_text
 
 _UNDATED_START = 946_684_800 * SECOND
 _LEAST_PROPENSITY = 1e-30  # the squares of weights stay finite
+_DENSE_CELLS, _SPARSE_CELLS, _FEWEST_ROWS = 1 << 22, 1 << 19, 64
+_DENSE_SHARE = 1 / 8  # of all arms that a row offers, from which a full table is the faster
 _NO_PROPENSITIES = (
     "The log has no propensities, so no other policy can be evaluated from it. Send `propensity` with each "
     "impression, as Selector does, or map it in [fields.impression]. If arms were chosen uniformly at "
@@ -38,8 +42,6 @@ class Clicks(NamedTuple):
 
 @dataclass(frozen=True)
 class BanditLog:
-    arms: list[str]
-    """Those of the log and those of the candidates."""
     arm: Ints
     position: NDArray[Any]
     """From 0."""
@@ -49,8 +51,8 @@ class BanditLog:
     time: Ints
     is_dated: bool
     contexts: pl.DataFrame
-    eligible: pl.Series
-    """JSON lists, or null where every arm was."""
+    offers: Offers
+    catalogue: Catalogue
     clicks: Clicks
     units: Ints | None
     """Numbered from 0 in order of appearance, if some have several rows."""
@@ -59,6 +61,27 @@ class BanditLog:
 
     def __len__(self) -> int:
         return len(self.arm)
+
+    @property
+    def arms(self) -> list[str]:
+        return self.offers.arms
+
+    @cached_property
+    def is_dense(self) -> bool:
+        """Whether a table of rows and arms has a cell for each arm. If not, only for the eligible ones."""
+        return self.catalogue.is_static and self.offers.mean_size >= _DENSE_SHARE * len(self.arms)
+
+    @cached_property
+    def _cells_until(self) -> Ints:
+        return np.append(0, self.offers.sizes[self.offers.sets].cumsum())
+
+    def chunk(self, start: int, most_rows: int) -> Ints:
+        """As many rows from `start` on as make a table of bounded size."""
+        if self.is_dense:
+            end = start + max(_DENSE_CELLS // len(self.arms), _FEWEST_ROWS)
+        else:
+            end = int(self._cells_until.searchsorted(self._cells_until[start] + _SPARSE_CELLS))
+        return np.arange(start, min(end, start + most_rows, len(self)))
 
     @cached_property
     def positions(self) -> int:
@@ -70,27 +93,45 @@ class BanditLog:
 
     @cached_property
     def _keys(self) -> Any:
-        position, eligible = pl.Series("\0position", self.position), self.eligible.alias("\0eligible")
-        return pl.DataFrame([position, eligible, *self.contexts.get_columns()]).hash_rows().to_numpy()
+        """Equal for rows that give a candidate the same to choose by."""
+        columns = [pl.Series("\0set", self.offers.sets.copy()), *self.contexts.get_columns()]
+        columns += [] if self.catalogue.is_settled else [pl.Series("\0request", self.catalogue.requests)]
+        return pl.DataFrame(columns).hash_rows().to_numpy().view(np.int64)
 
     def distinct(self, rows: Ints, tags: Ints | int = 0) -> tuple[Ints, Ints]:
         """One row for each context, position, set of eligible arms and tag; and which stands for each row."""
-        keys, which = np.unique(self._keys[rows].view(np.int64) + tags, return_inverse=True)
+        keys, which = np.unique(
+            self._keys[rows] + self.position[rows] + MAX_POSITION * np.asarray(tags, np.int64),
+            return_inverse=True,
+        )
         chosen = np.empty(len(keys), np.int64)
         chosen[which] = rows  # `return_index` would need a stable sort, which is slower
         return chosen, which
 
+    def undescribed_share(self) -> float:
+        """Of the eligible arms in a sample of the rows, those of which no feature is known."""
+        step = int(len(self) * self.offers.mean_size) // _SPARSE_CELLS + 1
+        owners, arms = self.offers.pairs(rows := np.arange(0, len(self), step))
+        return float(is_blank(self.catalogue.versions)[self.catalogue.at(rows[owners], arms)].mean())
+
     def contexts_at(self, rows: Ints) -> pl.DataFrame:
         return self.contexts[rows] if self.contexts.width else self.contexts
 
-    def by_eligible(self, rows: Ints) -> Iterator[tuple[list[str] | None, Ints]]:
+    def by_offer(self, rows: Ints) -> Iterator[tuple[int, Ints]]:
         """Each set of eligible arms, and which of the rows have it."""
-        if self.eligible.null_count() == len(self):
-            yield None, np.arange(len(rows))
-            return
-        frame = self.eligible.gather(rows).to_frame("arms").with_row_index()
-        for text, indexes in frame.group_by("arms").agg("index").iter_rows():
-            yield None if text is None else list(map(str, json.loads(text))), np.array(indexes)
+        if self.offers.is_unrestricted:
+            return iter([(EVERY_ARM, np.arange(len(rows)))])
+        return _groups(self.offers.sets[rows])
+
+    def by_request(self, rows: Ints) -> Iterator[Ints]:
+        """Those of the rows that differ in nothing but their position."""
+        return (some for _, some in _groups(self._keys[rows]))
+
+
+def _groups(keys: NDArray[Any]) -> Iterator[tuple[int, Ints]]:
+    order = keys.argsort(kind="stable")
+    distinct, starts = np.unique(keys[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
 
 
 def feature_frame(frame: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
@@ -175,6 +216,8 @@ def usable_rows(
     keep, notes, noun = np.ones(len(frame), np.bool_), [], f"{settings.attribution}s"
     if "experiment" in frame.columns:
         keep = (frame["experiment"] == experiment).fill_null(True).to_numpy().copy()
+    if "seen" in frame.columns:  # one that came into view later has a row of its own
+        keep &= _flags(frame, "seen") | as_text(frame["seen"]).replace("", None).is_null().to_numpy()
     if not keep.any():
         raise BanditError(f"The log has no valid impression{f' of {experiment!r}' if len(frame) else ''}.")
     is_kept = _flags(frame, "kept")
@@ -213,8 +256,13 @@ def make_log(
     features: Iterable[str],
     more_arms: Sequence[str],
     clicks: pl.DataFrame | None,
+    arm_table: pl.DataFrame | None = None,
+    arm_features: Mapping[str, bool] | None = None,
 ) -> BanditLog:
-    """Without `clicks`, each reward comes whole at `reward_time`, or else at once."""
+    """Without `clicks`, each reward comes whole at `reward_time`, or else at once.
+
+    `arm_features` are those that are declared, and says which are numbers.
+    """
     for name in ("arm", "reward"):
         if name not in frame.columns:
             raise BanditError(f"The log has no column {name!r}. It needs arm, reward and propensity.")
@@ -231,10 +279,13 @@ def make_log(
     time = _times(frame["timestamp"]) if is_dated else _UNDATED_START + SECOND * np.arange(len(frame))
     reward = _checked(frame, "reward", -MAX_REWARD, MAX_REWARD)
     shown = frame["arm"] if frame["arm"].dtype == pl.Categorical else as_text(frame["arm"])
-    arms = sorted({*shown.unique().cast(pl.String), *more_arms})
-    eligible = frame.get_column("eligible", default=pl.Series([], dtype=pl.Boolean).clear(len(frame)))
-    if isinstance(eligible.dtype, pl.List):
-        eligible = pl.select(json_text(pl.lit(eligible)).replace("null", None)).to_series()
+    counts = shown.alias("arm").value_counts().cast({"arm": pl.String}).sort("count", "arm", descending=True)
+    spare_arms = () if arm_table is None else arms_in(arm_table).drop_nulls()
+    offers = read_offers(frame, [*counts["arm"], *more_arms], spare_arms)
+    arm = shown.cast(pl.Enum(offers.arms)).to_physical().cast(pl.Int32).to_numpy()
+    position = _checked(frame, "position", 1, MAX_POSITION, default=1).astype(np.int16) - 1
+    table = pl.DataFrame() if arm_table is None else for_arms(arm_table, offers.arms)
+    table, logged = (as_declared(each, arm_features or {}) for each in (table, logged_arm_features(frame)))
     if clicks is None:
         rows = np.flatnonzero(reward)
         times = np.maximum(_times(frame["reward_time"]), time) if "reward_time" in frame.columns else time
@@ -242,16 +293,16 @@ def make_log(
     else:
         arrivals = _renumbered(clicks, kept, total)
     return BanditLog(
-        arms=arms,
-        arm=shown.cast(pl.Enum(arms)).to_physical().cast(pl.Int32).to_numpy(),
-        position=_checked(frame, "position", 1, MAX_POSITION, default=1).astype(np.int16) - 1,
+        arm=arm,
+        position=position,
         propensity=_checked(frame, "propensity", _LEAST_PROPENSITY, 1),
         reward=reward,
         sample_weight=_checked(frame, SAMPLE_WEIGHT, 1e-9, 1e9, default=1),
         time=time,
         is_dated=is_dated,
         contexts=feature_frame(frame, features).rechunk(),
-        eligible=eligible.rechunk(),
+        offers=offers,
+        catalogue=Catalogue(table, logged, len(offers.arms), arm, time, position),
         clicks=arrivals,
         units=_units(frame),
         watched=_watched(frame),

@@ -2,8 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
 
 from bandit_worker.columns.kernel import Floats, Ints
 from bandit_worker.core.errors import SelectionError
@@ -13,23 +17,25 @@ from bandit_worker.decision.scoring import DRAWS
 from bandit_worker.messages.policy import Policy
 from bandit_worker.offline.evaluation.features import feature_values
 from bandit_worker.offline.evaluation.log import BanditLog
+from bandit_worker.offline.evaluation.offers import EVERY_ARM
 from bandit_worker.offline.evaluation.ranking import draws_agree, rank_compiled, rank_once
 
 _CELLS = 1 << 19
 
-Propensities = Callable[[Ints], Floats]
-"""From rows to [row, arm]: the probability of each of the log's arms at that row's position."""
+Propensities = Callable[[Ints], Any]
+"""From rows to [row, arm]: each arm's probability at that row's position. Sparse unless the log is dense."""
 
 
-def table_propensities(log: BanditLog, table: Floats, rows: Ints) -> Floats:
+def table_propensities(log: BanditLog, table: Floats, rows: Ints) -> Any:
     """Where none of the table's arms is eligible, it chooses evenly among those that are."""
-    propensities: Floats = table[log.position[rows]]
-    for eligible, some in log.by_eligible(rows):
-        if eligible is not None and (allowed := np.isin(log.arms, eligible)).any():
-            kept = propensities[some] * allowed
-            kept[~kept.any(axis=1)] = allowed
-            propensities[some] = kept / kept.sum(axis=1, keepdims=True)
-    return propensities
+    if log.offers.is_unrestricted and log.is_dense:
+        return table[log.position[rows]]
+    owners, arms = log.offers.pairs(rows)
+    shares = table[log.position[rows][owners], arms]
+    shares[(np.bincount(owners, shares) == 0)[owners]] = 1
+    shares /= np.bincount(owners, shares)[owners]
+    cells = sparse.coo_array((shares, (owners, arms)), (len(rows), len(log.arms)))
+    return cells.toarray() if log.is_dense else cells.tocsr()
 
 
 class PolicyPropensities:
@@ -39,30 +45,65 @@ class PolicyPropensities:
         self._log, self._chooser = log, Chooser(policy)
         self._served = {arm.arm for arm in policy.arms if arm.weight > 0}
 
-    def at(self, rows: Ints) -> Floats:
-        log = self._log
-        table, positions = np.zeros((len(rows), len(log.arms))), log.position[rows]
+    def at(self, rows: Ints) -> Any:
+        log, shape = self._log, (len(rows), len(self._log.arms))
+        if log.is_dense:
+            table = np.zeros(shape)
+            for some, arms, found in self._blocks(rows):
+                table[some if arms == log.arms else (some[:, None], self._columns(arms))] = found
+            return table
+        owners, columns, values = [rows[:0]], [rows[:0]], [np.empty(0)]
+        for some, arms, found in self._blocks(rows):
+            owners.append(some.repeat(len(arms)))
+            columns += [self._columns(arms)] * len(some)
+            values.append(found.ravel())
+        return sparse.csr_array(
+            (np.concatenate(values), (np.concatenate(owners), np.concatenate(columns))), shape
+        )
+
+    def _columns(self, arms: list[str]) -> Ints:
+        return np.fromiter(map(self._log.columns.__getitem__, arms), np.int64, len(arms))
+
+    def _blocks(self, rows: Ints) -> Iterator[tuple[Ints, list[str], Floats]]:
+        """Some of the rows, some arms, and their [row, arm] probabilities."""
+        positions = self._log.position[rows].astype(np.intp)
         for some, distribution in self._distributions(rows):
             arms = distribution.arms
             found = distribution.propensities(np.minimum(positions[some], len(arms) - 1))
             found[positions[some] >= len(arms)] = 0  # its slate would have been shorter
-            if arms == log.arms:
-                table[some] = found
-            else:  # an eligible arm may be in no row of the log
-                columns = np.array([log.columns.get(arm, -1) for arm in arms])
-                table[some[:, None], columns[columns >= 0]] = found[:, columns >= 0]
-        return table
+            yield some, arms, found
 
     def _distributions(self, rows: Ints) -> Iterator[tuple[Ints, ActionDistribution]]:
         """Each with the rows that are its contexts."""
         log, model = self._log, self._chooser.policy.model
+        is_described = model and getattr(model, "arm_features", None) and log.catalogue.versions.width
+        if is_described or (model and getattr(model, "effects", None) and not log.offers.is_unrestricted):
+            yield from self._by_request(rows)
+            return
         values = feature_values(log.contexts_at(rows), len(rows), model.features if model else ())
-        for eligible, some in log.by_eligible(rows):
+        for number, some in log.by_offer(rows):
+            eligible = None if number == EVERY_ARM else self._names(log.offers.of(number))
             with suppress(SelectionError):  # it would have shown nothing
                 if model:
                     yield from self._in_batches(some, values, log.position[rows[some]], eligible)
                 else:
                     yield some, self._chooser.distribution(None, eligible)
+
+    def _by_request(self, rows: Ints) -> Iterator[tuple[Ints, ActionDistribution]]:
+        """As an application asks: with a context, and each eligible arm's features."""
+        log, groups = self._log, list(self._log.by_request(rows))
+        firsts = rows[[some[0] for some in groups]]
+        contexts = log.contexts[firsts].to_dicts() if log.contexts.width else [{}] * len(firsts)
+        owners, arms = log.offers.pairs(firsts)
+        names = iter(self._names(arms))
+        features = map(log.catalogue.mappings.__getitem__, log.catalogue.at(firsts[owners], arms).tolist())
+        for some, context, size in zip(groups, contexts, np.bincount(owners).tolist(), strict=True):
+            eligible = dict(zip(islice(names, size), islice(features, size), strict=True))
+            with suppress(SelectionError):
+                yield some, self._chooser.distribution(context, eligible)
+
+    def _names(self, arms: NDArray[Any]) -> list[str]:
+        return list(map(self._log.arms.__getitem__, arms.tolist()))
 
     def _in_batches(
         self, rows: Ints, values: Floats, positions: Ints, eligible: list[str] | None
