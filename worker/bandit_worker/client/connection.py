@@ -113,7 +113,7 @@ class KafkaConnection:
             raise SelectionError("`seen` takes the impressions themselves, and not their ids.")
         is_fixed = "timestamp" in self._writer.ids.shared.values()
         return shown.model_copy(
-            update={"seen": None} | ({} if is_fixed else {"timestamp": datetime.now(UTC)})
+            update={"seen": True} | ({} if is_fixed else {"timestamp": datetime.now(UTC)})
         )
 
     def send(self, events: list[Impression | Click]) -> bool:

@@ -36,6 +36,7 @@ _OPTIONAL: dict[Stream, Fields] = {
     },
     "clicks": {"reward": 2.5, "click_id": "probe-click", "metric": "probe-metric"},
 }
+_AS_ABSENT = {"seen": (None, True)}
 
 
 class _Form(NamedTuple):
@@ -103,7 +104,7 @@ class EventWriter:
             if _ALL in refusals and form.has_id and form.has_unit and not self._needs_unit(event):
                 return self.encode(event.model_copy(update={"unit_id": None}))
             for field, text in refusals.items():
-                if field == _ALL or getattr(event, field) is not None:
+                if field == _ALL or getattr(event, field) not in _AS_ABSENT.get(field, (None,)):
                     raise SelectionError(text)
         if self._is_plain:
             return self._topics[stream], event.model_dump_json(exclude_none=True).encode()

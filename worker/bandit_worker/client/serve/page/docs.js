@@ -22,7 +22,7 @@ function ask(path, options = {}) {
   return fetch(`.${path}`, { ...options, headers }); // relative, so that it works under a proxy's prefix
 }
 
-const choices = (schema) => schema.anyOf?.flatMap(choices) ?? [schema];
+const choices = (schema) => (schema.anyOf ?? schema.oneOf)?.flatMap(choices) ?? [schema];
 const modelOf = (schema) => schema.$ref?.split("/").pop();
 
 function typeOf(schema) {
@@ -33,7 +33,8 @@ function typeOf(schema) {
 function fields(schema, models, prefix = "") {
   const { properties = {}, required = [] } = models[modelOf(schema)] ?? {};
   return Object.entries(properties).flatMap(([name, field]) => {
-    const inner = choices(field).find(modelOf);
+    // An impression is passed back as it came, so its fields are not listed.
+    const inner = choices(field).find((each) => modelOf(each) && modelOf(each) !== "Impression");
     const kind = (inner ? "object" : typeOf(field)) + (required.includes(name) ? "; required" : "");
     const text = field.description ?? (inner && models[modelOf(inner)].description);
     return [[prefix + name, prose(text), element("small", {}, kind)], ...(inner ? fields(inner, models, `${name}.`) : [])];
