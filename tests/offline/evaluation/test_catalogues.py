@@ -106,7 +106,9 @@ def test_an_arms_features_are_those_of_the_nearest_other_request():
     ]
 
 
-@pytest.mark.parametrize("model", [None, DecisionTreeRegressor(max_depth=1)], ids=["default", "given"])
+@pytest.mark.parametrize(
+    "model", [None, DecisionTreeRegressor(max_depth=2, random_state=0)], ids=["default", "given"]
+)
 def test_the_reward_model_learns_from_the_features_in_the_log(model):
     log = catalogue_log(12, rows=6000)
     kinds = pl.col("arm").is_in(list(GOOD_ONES)).alias("arm_features.is_good")

@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_limits
 
 from bandit_worker import BanditError, Config, evaluate
 from bandit_worker.cli import progress
-from bandit_worker.offline.evaluation.arm_features import for_arms, read_arm_features
 from bandit_worker.offline.evaluation.report import render_report
+from bandit_worker.offline.recordings.arm_table import for_arms, read_arm_features
 from tests.support.events import click, engine_with, shown
 from tests.support.manual import output_of, python_on, typed
 from tests.support.recordings import joined_rows, replay
@@ -33,7 +33,11 @@ def test_the_worked_example_of_the_docs(shared, tmp_path):
     (tmp_path / "obp/dataset").symlink_to(shared / "data")
     output_of(typed("bandit-worker import obd obp/dataset/obd/random/all/all.csv zozo"), tmp_path)
     assert (tmp_path / "zozo/item_context.csv").exists()
-    assert len(Config.load(tmp_path / "zozo/bandit.toml").experiments["obd"].features) == 4
+    settings = Config.load(tmp_path / "zozo/bandit.toml").experiments["obd"]
+    assert (len(settings.features), list(settings.arm_features.values())) == (
+        4,
+        ["number", *["category"] * 3],
+    )
     command = typed(
         "bandit-worker evaluate zozo/bandit.toml zozo --batch-size 10 --report zozo.html --policy "
         "frozen:lin-ucb --policy lin-ucb --policy frozen:logistic-ucb --policy logistic-ucb --policy random"

@@ -4,8 +4,8 @@ import pytest
 
 from bandit_worker.decision.encoding import Encoder
 from bandit_worker.messages.model import CategoryFeature
-from bandit_worker.offline.evaluation.arm_features import for_arms, read_arm_features
 from bandit_worker.offline.evaluation.features import feature_values
+from bandit_worker.offline.recordings.arm_table import for_arms, read_arm_features
 
 
 @pytest.mark.parametrize("values", [["de", " DE", "us", None], [True, False], [1.0, 2.5, np.nan], [None]])

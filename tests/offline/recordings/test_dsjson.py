@@ -97,6 +97,14 @@ def test_arms_are_named_by_tag_and_other_lines_are_counted(tmp_path):
     ]
 
 
+def test_the_shown_action_brings_its_features(tmp_path):
+    actions = [{"_tag": "x", "item": {"price": 1}}, {"_tag": "y", "item": {"price": 2, "brand": "b"}}]
+    _, config = imported(tmp_path, decision("a", c={"_multi": actions}))
+    assert config.experiments["dsjson"].arm_features == {"item.brand": "category", "item.price": "number"}
+    rows = joined_rows(config, tmp_path / "out")
+    assert rows.select("arm", "arm_features.item.brand", "arm_features.item.price").rows() == [("y", "b", 2)]
+
+
 def test_a_sampled_line_weighs_ten_and_is_corrected_once(tmp_path):
     _, config = imported(tmp_path, decision("a", reward=1, pdrop=0.9, _label_probability=0.08), decision("b"))
     result = evaluate(tmp_path / "out", ["arm:y"], config=config)

@@ -19,7 +19,6 @@ from bandit_worker.decision.sketch import WINDOW
 from bandit_worker.messages.dead_letter import DeadLetter
 from bandit_worker.messages.problems import describe_problems
 from bandit_worker.messages.status import EventCounts
-from bandit_worker.offline.evaluation.arm_features import read_arm_features
 from bandit_worker.offline.evaluation.candidates import arms_of, as_candidate, features_of
 from bandit_worker.offline.evaluation.evaluator import Evaluator
 from bandit_worker.offline.evaluation.log import BanditLog, make_log, usable_rows
@@ -27,6 +26,7 @@ from bandit_worker.offline.evaluation.options import Options
 from bandit_worker.offline.evaluation.results import Evaluation
 from bandit_worker.offline.evaluation.reward_model import Design, RewardModel
 from bandit_worker.offline.progress import OnProgress, ignore_progress
+from bandit_worker.offline.recordings.arm_table import read_arm_features
 from bandit_worker.offline.recordings.folder import open_recording
 from bandit_worker.offline.recordings.joined import JoinedRows, RowCollector
 from bandit_worker.offline.recordings.readers.spelling import as_numbers, as_times

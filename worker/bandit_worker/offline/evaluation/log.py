@@ -14,9 +14,9 @@ from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.errors import BanditError
 from bandit_worker.core.limits import MAX_POSITION, MAX_REWARD
 from bandit_worker.core.units import SECOND
-from bandit_worker.offline.evaluation.arm_features import arms_in, for_arms
 from bandit_worker.offline.evaluation.catalogue import Catalogue, as_declared, is_blank, logged_arm_features
 from bandit_worker.offline.evaluation.offers import EVERY_ARM, Offers, read_offers
+from bandit_worker.offline.recordings.arm_table import arms_in, for_arms
 from bandit_worker.offline.recordings.details import SAMPLE_WEIGHT, feature_column, watched_column
 from bandit_worker.offline.recordings.readers.spelling import as_numbers
 from bandit_worker.offline.recordings.series import as_text

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -56,7 +56,14 @@ class _ImpressionLine(msgspec.Struct, omit_defaults=True, gc=False):
     propensity: float
     eligible: list[str]
     context: dict[str, Any]
+    arm_features: dict[str, Any] | None = None
     sample_weight: float | None = msgspec.field(name=SAMPLE_WEIGHT, default=None)
+
+
+class _Actions(NamedTuple):
+    names: list[str]
+    features: list[dict[str, Any]]
+    distinct_names: list[str]
 
 
 class _ClickLine(msgspec.Struct, gc=False):
@@ -89,26 +96,27 @@ def _flatten(value: Any, name: str, features: dict[str, Any]) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=MAX_ARMS)
-def _arm_name(text: bytes) -> str:
-    action = _as_any(text)
+def _arm(text: bytes) -> tuple[str, dict[str, Any]]:
+    """An action's name and features."""
+    features = _flatten(action := _as_any(text), "", {})
     tag = action.get("_tag") if isinstance(action, dict) else None
     name = as_category(tag) or ",".join(
-        sorted(f"{key}={as_category(each)}" for key, each in _flatten(action, "", {}).items())
+        sorted(f"{key}={as_category(each)}" for key, each in features.items())
     )
     if len(name) > MAX_NAME_LENGTH:
-        return f"{name[:40]}#{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-    return name
+        name = f"{name[:40]}#{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+    return name, features
 
 
 @lru_cache(maxsize=256)
-def _arms(text: bytes) -> tuple[list[str], list[str]]:
-    """Each action's arm, and the distinct ones. Logs offer the same actions again and again."""
-    actions = _as_items(text) if text.startswith(b"[") else ()
-    names = [_arm_name(bytes(each)) or str(number) for number, each in enumerate(actions, 1)]
-    return names, sorted(set(names))
+def _arms(text: bytes) -> _Actions:
+    """Logs offer the same actions again and again."""
+    actions = [_arm(bytes(each)) for each in (_as_items(text) if text.startswith(b"[") else ())]
+    names = [name or str(number) for number, (name, _) in enumerate(actions, 1)]
+    return _Actions(names, [features for _, features in actions], sorted(set(names)))
 
 
-def _parse(line: bytes) -> tuple[_LogLine, tuple[list[str], list[str]], dict[str, Any]]:
+def _parse(line: bytes) -> tuple[_LogLine, _Actions, dict[str, Any]]:
     """With its arms and features. Raises a ValueError that says why it is not a decision that was shown."""
     try:
         decision = _decode(line)
@@ -196,7 +204,7 @@ class _Converter:
         return notes
 
     def _convert(self, line: bytes) -> tuple[_ImpressionLine, float]:
-        decision, (names, eligible), features = _parse(line)
+        decision, (names, of_arms, eligible), features = _parse(line)
         numbers, probabilities, chosen = decision.actions, decision.probabilities, decision.choice
         are_offered = min(numbers) >= 1 and max(numbers) <= len(names) and 0 <= chosen < len(names)
         if len(numbers) != len(probabilities) or not are_offered:
@@ -219,7 +227,14 @@ class _Converter:
         self.arms.update(eligible)
         weight = 1 / (1 - decision.pdrop) if decision.pdrop else None
         shown = _ImpressionLine(
-            decision.event_id, self._time, arm, min(propensity, 1.0), eligible, features, weight
+            decision.event_id,
+            self._time,
+            arm,
+            min(propensity, 1.0),
+            eligible,
+            features,
+            of_arms[chosen] or None,
+            weight,
         )
         return shown, -(decision.cost if decision.observed_cost is None else decision.observed_cost)
 
@@ -248,7 +263,7 @@ class _FeatureSchema:
 
 
 def import_dsjson(file: Path, folder: Path, on_progress: OnProgress = ignore_progress) -> importing.Imported:
-    schema, impressions, clicks = _FeatureSchema(), 0, 0
+    schema, arm_schema, impressions, clicks = _FeatureSchema(), _FeatureSchema(), 0, 0
     with (
         importing.new_recording(folder, "DSJSON") as draft,
         (draft / "impressions.jsonl").open("wb") as impressions_file,
@@ -257,6 +272,7 @@ def import_dsjson(file: Path, folder: Path, on_progress: OnProgress = ignore_pro
         converter = _Converter(_first_mode(read_lines(file)))
         for shown, clicked in map(converter.convert, read_lines(file, on_progress)):
             schema.add([each.context for each in shown])
+            arm_schema.add([each.arm_features for each in shown if each.arm_features])
             impressions_file.write(_as_lines(shown))
             clicks_file.write(_as_lines(clicked))
             impressions, clicks = impressions + len(shown), clicks + len(clicked)
@@ -264,5 +280,7 @@ def import_dsjson(file: Path, folder: Path, on_progress: OnProgress = ignore_pro
         if not impressions:
             raise BanditError(" ".join([f"{file} has no decision in DSJSON.", *notes[:3]]))
         reward: Reward = "bernoulli" if converter.rewards_are_clicks else "gaussian"
-        notes += importing.write_config(draft, "dsjson", sorted(converter.arms), schema.features(), reward)
+        of_arms = {name: categories is None for name, categories in arm_schema.features().items()}
+        arms = sorted(converter.arms)
+        notes += importing.write_config(draft, "dsjson", arms, schema.features(), of_arms, reward)
     return importing.Imported(impressions, clicks, notes)

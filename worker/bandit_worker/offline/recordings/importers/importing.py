@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from bandit_worker.config.experiment import ExperimentConfig, Reward
 from bandit_worker.core.errors import BanditError
+from bandit_worker.core.feature_values import ARM_FEATURE
 from bandit_worker.core.limits import MAX_ARMS
 from bandit_worker.offline.recordings.metadata import Metadata
 
@@ -44,9 +45,13 @@ def write_config(
     name: str,
     arms: Sequence[str],
     features: Mapping[str, Collection[str] | None],
+    arm_features: Mapping[str, bool],
     reward: Reward = "bernoulli",
 ) -> list[str]:
-    """A feature is its categories, or None for a number. Returns a note on those that do not fit a model."""
+    """Returns a note on the features that do not fit a model.
+
+    A feature is its categories, or None for a number. `arm_features` says which of those are numbers.
+    """
     lines, declared = [f"[experiments.{name}]", f"reward = {_toml(reward)}"], dict[str, object]()
     lines += [f"arms = {_toml(list(arms))}"] * (len(arms) <= MAX_ARMS)
     for feature, categories in features.items():
@@ -55,10 +60,21 @@ def write_config(
             most_arms = ExperimentConfig.model_validate({"policy": "lin-ucb", "features": more}).most_arms
             if len(arms) <= most_arms and len(categories or ()) <= MOST_CATEGORIES:
                 declared = more
-    lines += ["", f"[experiments.{name}.features]"]
-    lines += [f"{_toml(feature)} = {_toml(kind)}" for feature, kind in declared.items()]
+    of_arms = dict[str, object]()
+    for feature, is_number in arm_features.items():
+        more = of_arms | {feature: "number" if is_number else "category"}
+        with suppress(ValueError):
+            ExperimentConfig.model_validate(
+                {"policy": "contextual", "features": declared, "arm_features": more}
+            )
+            of_arms = more
+    for key, kinds in (("features", declared), ("arm_features", of_arms)):
+        lines += ["", f"[experiments.{name}.{key}]"] * bool(kinds)
+        lines += [f"{_toml(feature)} = {_toml(kind)}" for feature, kind in kinds.items()]
     (folder / "bandit.toml").write_text("\n".join(lines) + "\n", "utf-8")
-    if left := [feature for feature in features if feature not in declared]:
+    left = [feature for feature in features if feature not in declared]
+    left += [ARM_FEATURE + feature for feature in arm_features if feature not in of_arms]
+    if left:
         return [
             f"{len(left):,} features, such as {left[0]!r}, are too large for a model and are not declared."
         ]

@@ -11,6 +11,7 @@ import polars as pl
 from bandit_worker.config import Config
 from bandit_worker.core.errors import BanditError
 from bandit_worker.offline.progress import OnProgress, ignore_progress
+from bandit_worker.offline.recordings.arm_table import for_arms, read_arm_features
 from bandit_worker.offline.recordings.importers.importing import Imported, new_recording, write_config
 from bandit_worker.offline.recordings.readers.delimited import HEADER_WITHIN_LINES, find_header, plain_name
 from bandit_worker.offline.recordings.readers.lines import read_lines
@@ -23,12 +24,12 @@ _ITEMS_FILE = "item_context.csv"
 
 def import_obd(file: Path, folder: Path, on_progress: OnProgress = ignore_progress) -> Imported:
     with new_recording(folder, "Open Bandit Dataset") as draft:
+        if (items := file.with_name(_ITEMS_FILE)).exists():
+            shutil.copyfile(items, draft / _ITEMS_FILE)
         try:
             imported = _convert(file, _scan(file), draft, on_progress)
         except pl.exceptions.PolarsError as error:
             raise BanditError(f"{file} cannot be read as UTF-8 CSV: {str(error).splitlines()[0]}") from None
-        if (items := file.with_name(_ITEMS_FILE)).exists():
-            shutil.copyfile(items, draft / _ITEMS_FILE)
     return imported
 
 
@@ -77,6 +78,12 @@ def _check(file: Path, log: pl.DataFrame, numbers: pl.DataFrame) -> None:
             raise BanditError(f"{file}, line {line}: {name} is {value or ''!r:.80}, but must be {expected}.")
 
 
+def _items(file: Path, arms: list[str]) -> pl.DataFrame:
+    """Each arm's features, from the table beside the log."""
+    table = read_arm_features(file.parent) if file.with_name(_ITEMS_FILE).exists() else None
+    return pl.DataFrame() if table is None else for_arms(table, arms).select(pl.col("^item_feature_.*$"))
+
+
 def _convert(file: Path, rows: pl.LazyFrame, folder: Path, on_progress: OnProgress) -> Imported:
     on_progress(f"Reading {file.name}", 0)
     log = rows.collect(engine="streaming")
@@ -89,6 +96,8 @@ def _convert(file: Path, rows: pl.LazyFrame, folder: Path, on_progress: OnProgre
     prefix = hashlib.sha256(str(first_rows).encode()).hexdigest()[:8]
     log = log.with_columns(impression_id=pl.format(prefix + "-{}", pl.int_range(pl.len())))
     features = sorted(name for name in log.columns if name.startswith("user_feature_"))
+    arms = [str(item) for item in arm.unique().sort()]
+    items = _items(file, arms)
     log.select(
         "impression_id",
         "timestamp",
@@ -96,14 +105,14 @@ def _convert(file: Path, rows: pl.LazyFrame, folder: Path, on_progress: OnProgre
         numbers["position"].cast(pl.Int64),
         numbers["propensity_score"].alias("propensity"),
         *([pl.struct(features).alias("context")] if features else []),
+        *([items.to_struct("arm_features").gather(arm.rank("dense") - 1)] if items.width else []),
     ).write_ndjson(folder / "impressions.jsonl")
     # The log does not say when a click came, so it takes its impression's time.
     clicks = log.filter(numbers["click"] == 1).select("impression_id", "timestamp")
     clicks.write_ndjson(folder / "clicks.jsonl")
 
-    arms = [str(item) for item in arm.unique().sort()]
     values = {name: log[name].drop_nulls().unique().to_list() for name in features}
-    notes = write_config(folder, "obd", arms, values)
+    notes = write_config(folder, "obd", arms, values, {each.name: each.dtype.is_numeric() for each in items})
     decoder = Decoder(Config.from_table({"experiments": {"obd": {}}}))
     for records in read_lines(folder / "impressions.jsonl", on_progress):
         for letter in decoder.decode("impressions", 0, records, time.time_ns() // 1000)[1]:
