@@ -3,7 +3,7 @@
 import numpy as np
 
 from bandit_worker.columns.hashing import scramble
-from bandit_worker.columns.kernel import Ints, Table, kernel
+from bandit_worker.columns.kernel import Floats, Ints, Table, kernel
 
 _SLOTS_PER_KEY = 4
 _FIRST_KEYS = 1024  # leaves a few keys so much room that they seldom collide, which is slow to mispredict
@@ -59,3 +59,12 @@ def _number(known: Ints, slots: Table, count: int, keys: Ints, numbers: Ints, st
             slots[slot] = count
         numbers[np.uint64(index)] = slots[slot] - 1
     return len(keys), count
+
+
+def places_among(known: Ints | Floats, keys: Ints | Floats) -> Ints:
+    """Each key's index in `known`, or -1."""
+    if not len(known):
+        return np.full(len(keys), -1)
+    order = known.argsort(kind="stable")  # which is quick to find that they are in order
+    places = order[known[order].searchsorted(keys).clip(max=len(known) - 1)]
+    return np.where(known[places] == keys, places, -1)

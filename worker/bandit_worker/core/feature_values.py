@@ -52,6 +52,13 @@ def arm_key(arm: str) -> int:
     return zlib.crc32(arm.encode(errors="replace"))
 
 
+def arm_keys(arms: Sequence[str]) -> list[int]:
+    try:  # without a Python call for each
+        return list(map(zlib.crc32, map(str.encode, arms)))
+    except UnicodeEncodeError:
+        return list(map(arm_key, arms))
+
+
 class Categories:
     """Which one a value is: the one spelled like it, or else the only one that folds to the same text."""
 

@@ -11,8 +11,8 @@ from bandit_worker.core.limits import MAX_NAME_LENGTH
 from bandit_worker.decision.distribution import ActionDistribution
 from bandit_worker.decision.encoding import Floats
 from bandit_worker.decision.propensities import Rankings, with_pins
-from bandit_worker.decision.scoring import DRAWS, Columns, Ranker, Scorer, rank_draws, top_arms
-from bandit_worker.messages.policy import ArmPolicy, ArmStatus, Policy
+from bandit_worker.decision.scoring import DRAWS, SHORTLIST, Columns, Ranker, Scorer, rank_draws, top_arms
+from bandit_worker.messages.policy import WITHDRAWN, ArmPolicy, ArmStatus, Policy
 
 _MOST_CACHED = 256
 _TABLE_CELLS, _FEWEST_RANKINGS, _MOST_RANKINGS = 100_000, 64, 1024
@@ -59,11 +59,14 @@ class Chooser:
         # Not a method: a distribution that pointed back here would keep old policies until a collection.
         self._score_table = cache(partial(_score_table, self._scores, posteriors, abs(policy.version)))
         self._own_uses = 0
-        self.scorer = Scorer(policy.model, seed=abs(policy.version)) if policy.model else None
+        model, self._pinned = policy.model, set(policy.model.pinned if policy.model else ())
+        free = [name for name in self._names if name not in self._pinned]
+        self.scorer = Scorer(model, abs(policy.version), free) if model else None
         # For each served arm its column in the model, or -1 if it is pinned.
-        columns = {arm.arm: column for column, arm in enumerate(policy.model.arms if policy.model else ())}
+        columns = {arm: column for column, arm in enumerate(self.scorer.arms if self.scorer else ())}
         self._columns = np.array([columns.get(name, -1) for name in self._names], np.intp)
         self._is_model_whole = list(columns) == self._names
+        self._withdrawn = {name for name, status in self.statuses.items() if status in WITHDRAWN}
 
     @cached_property
     def policy(self) -> Policy:
@@ -78,8 +81,11 @@ class Chooser:
     def distribution(
         self, context: Mapping[str, object] | None, eligible: Collection[str] | None
     ) -> ActionDistribution:
+        """`eligible` may be a mapping from each arm to its features."""
         if scorer := self.scorer:
             vectors = scorer.encoder.vectors(scorer.encoder.values(context or {}))
+            if scorer.effects and eligible is not None:
+                return self._among_offered(scorer, vectors, eligible)
             return self.for_moments(*scorer.moments(vectors), eligible)
         key = None if eligible is None else frozenset(eligible)
         if (found := self._cache.get(key)) is None:
@@ -114,15 +120,43 @@ class Chooser:
             if names:
                 return uniform_distribution(names, policy.holdout)
         if not names:
-            raise SelectionError(
-                f"None of the eligible arms may be served in {policy.experiment!r}. "
-                f"It serves {', '.join(self._names[:20])}."
-            )
+            raise self._nothing_to_serve()
         uniform = policy.uniform_share
         made = ActionDistribution(names, *rule(pool), uniform, min(policy.holdout, uniform))
         if not self.scorer and len(names) == len(self._names):
             made.weights = self._weights
         return made.with_new_arms(new, policy.new_arm_share or 0, abs(policy.version)) if new else made
+
+    def _among_offered(
+        self, scorer: Scorer, vectors: Floats, eligible: Collection[str]
+    ) -> ActionDistribution:
+        """Each is scored, whether or not the policy knows it."""
+        policy, offered = self.head, set(eligible)
+        assert scorer.effects
+        if policy.new_arm_share is None:
+            names = sorted(offered.intersection(self._names))
+        else:
+            names = sorted(offered - self._withdrawn)
+            if names and (not names[0] or max(map(len, names)) > MAX_NAME_LENGTH):
+                names = [name for name in names if 0 < len(name) <= MAX_NAME_LENGTH]
+        if not names:
+            raise self._nothing_to_serve()
+        pins = self._pinned.intersection(names).intersection(self._names) if self._pinned else ()
+        free = [name for name in names if name not in pins] if pins else names
+        arms = scorer.effects.of_arms(free, eligible if isinstance(eligible, Mapping) else None)
+        shares, rank = _shortlisted(scorer, *scorer.moments(vectors, arms), abs(policy.version))
+        if pins:
+            shares_of_pins = [self._shares[self._places[name]] if name in pins else 0 for name in names]
+            is_free = np.array([name not in pins for name in names])
+            shares, rank = _beside_pins(np.array(shares_of_pins), is_free, shares, rank)
+        uniform = policy.uniform_share
+        return ActionDistribution(names, shares, rank, uniform, min(policy.holdout, uniform))
+
+    def _nothing_to_serve(self) -> SelectionError:
+        return SelectionError(
+            f"None of the eligible arms may be served in {self.head.experiment!r}. "
+            f"It serves {', '.join(self._names[:20])}."
+        )
 
     def _without_context(self, pool: Columns) -> _Parts:
         pool = np.arange(len(self._names)) if pool is None else pool
@@ -137,22 +171,41 @@ class Chooser:
         scorer = self.scorer
         assert scorer
         if pool is None and self._is_model_whole:
-            return scorer.shares(means, stds, None, rank), partial(scorer.rankings, means, stds, None, rank)
+            return _scored(scorer, means, stds, None, rank)
         pool = np.arange(len(self._names)) if pool is None else pool
         is_free = self._columns[pool] >= 0
         columns = self._columns[pool][is_free]
-        free = (means.take(columns, axis=1), stds.take(columns, axis=1), columns, rank)
-        shares = scorer.shares(*free) if len(columns) else np.empty((len(means), 0))
-        if len(columns) == len(pool):
-            return shares, partial(scorer.rankings, *free)
+        parts = _scored(scorer, means.take(columns, axis=1), stds.take(columns, axis=1), columns, rank)
+        return parts if len(columns) == len(pool) else _beside_pins(self._shares[pool], is_free, *parts)
 
-        def pins_last(length: int) -> Rankings:
-            top = np.tile(np.arange(length)[:, None, None], (1, len(means), DRAWS))
-            if len(columns):
-                top[: len(columns)] = scorer.rankings(*free, min(length, len(columns)))
-            return np.argsort(~is_free, kind="stable")[top]
 
-        return with_pins(self._shares[pool], is_free, shares), pins_last
+def _scored(scorer: Scorer, means: Floats, stds: Floats, columns: Columns, rank: Ranker) -> _Parts:
+    shares = scorer.shares(means, stds, columns, rank) if means.size else means
+    return shares, partial(scorer.rankings, means, stds, columns, rank)
+
+
+def _shortlisted(scorer: Scorer, means: Floats, stds: Floats, seed: int) -> _Parts:
+    """For one context. The shortlist is by a high draw, so that it favours none of many equal arms."""
+    if (count := means.shape[1]) <= SHORTLIST:
+        return _scored(scorer, means, stds, None, rank_draws)
+    hopes = means[0] + stds[0] * np.random.default_rng(seed).uniform(2, 3, count)
+    places = np.sort(np.argpartition(-hopes, SHORTLIST)[:SHORTLIST])
+    (own, rank), shares = _scored(scorer, means[:, places], stds[:, places], None, rank_draws), 0 * means
+    shares[:, places] = own
+    return shares, lambda length: places[rank(length)]
+
+
+def _beside_pins(pins: Floats, is_free: Any, shares: Floats, rank: Callable[[int], Rankings]) -> _Parts:
+    """From the free arms' parts. In a ranking, the pinned ones come last."""
+    free = shares.shape[1]
+
+    def pins_last(length: int) -> Rankings:
+        top = np.tile(np.arange(length)[:, None, None], (1, len(shares), DRAWS))
+        if free:
+            top[:free] = rank(min(length, free))
+        return np.argsort(~is_free, kind="stable")[top]
+
+    return with_pins(pins, is_free, shares), pins_last
 
 
 def _score_table(scores: list[float | None], posteriors: list[_Posterior], seed: int) -> Floats:

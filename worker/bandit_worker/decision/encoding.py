@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from operator import call
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,27 @@ Floats = NDArray[np.float64]
 _LARGEST = 1e100  # keeps every score finite
 
 
+def width_of(feature: Feature) -> int:
+    return len(feature.categories) if isinstance(feature, CategoryFeature) else 1 + len(feature.knots)
+
+
+def standardised(numbers: Floats, center: Any, scale: Any, limit: Any) -> Floats:
+    """A missing one is 0."""
+    numbers = (numbers - center) / scale
+    numbers[numbers != numbers] = 0
+    np.minimum(np.maximum(numbers, -limit, out=numbers), limit, out=numbers)
+    return numbers
+
+
+def between_knots(numbers: Floats, knots: Sequence[float]) -> tuple[NDArray[np.intp], Floats]:
+    """For each the knot below it, and how far it is towards the next."""
+    places = np.interp(numbers, knots, np.arange(len(knots)))
+    below = np.minimum(places.astype(np.intp), len(knots) - 2)
+    return below, places - below
+
+
 class Encoder:
-    """The vector is 1 (if there is an intercept), then each number, or each category's 0 or 1, in order."""
+    """The vector is 1 (if there is an intercept), then each feature's entries, in order."""
 
     def __init__(self, features: Sequence[Feature], intercept: bool) -> None:
         self._intercept = int(intercept)
@@ -24,8 +44,12 @@ class Encoder:
             Categories(each.categories).index if isinstance(each, CategoryFeature) else as_number
             for each in features
         ]
-        widths = [len(each.categories) if isinstance(each, CategoryFeature) else 1 for each in features]
-        starts = np.cumsum([intercept, *widths], dtype=np.int64)
+        starts = np.cumsum([intercept, *map(width_of, features)], dtype=np.int64)
+        self._knots = [
+            (column, each.knots)
+            for column, each in zip(starts.tolist(), features, strict=False)
+            if isinstance(each, NumberFeature) and each.knots
+        ]
         self.size = int(starts[-1])
         self._is_number = np.array([isinstance(each, NumberFeature) for each in features], np.bool_)
         self._number_columns = starts[:-1][self._is_number]
@@ -36,7 +60,7 @@ class Encoder:
             if isinstance(each, NumberFeature)
         ]
         self._centers, self._scales, self._limits = np.array(numbers).reshape(-1, 3).T.copy()
-        self._numbers, self._floors = np.flatnonzero(self._is_number), -self._limits
+        self._numbers = np.flatnonzero(self._is_number)
         first, count = int(self._number_columns.min(initial=self.size)), len(self._number_columns)
         is_one_run = self._number_columns.max(initial=0) < first + count  # which numpy copies faster
         self._number_places = slice(first, first + count) if is_one_run else self._number_columns
@@ -50,11 +74,10 @@ class Encoder:
         vectors[:, : self._intercept] = 1
         if len(self._number_columns):
             numbers = values.take(self._numbers, axis=1)
-            numbers -= self._centers
-            numbers /= self._scales
-            numbers[numbers != numbers] = 0
-            np.minimum(np.maximum(numbers, self._floors, out=numbers), self._limits, out=numbers)
-            vectors[:, self._number_places] = numbers
+            vectors[:, self._number_places] = standardised(numbers, self._centers, self._scales, self._limits)
+        for column, knots in self._knots:
+            rows, (below, part) = np.arange(len(values)), between_knots(vectors[:, column], knots)
+            vectors[rows, column + 1 + below], vectors[rows, column + 2 + below] = 1 - part, part
         if len(self._category_columns):
             indexes = values[:, ~self._is_number]
             rows, which = np.nonzero(indexes >= 0)

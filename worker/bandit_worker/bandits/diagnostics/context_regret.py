@@ -1,13 +1,15 @@
 """Bayesian regret under a regression: Σ E[maxₐ f(x, a) - f(x, shown)], by Monte Carlo over its posterior."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 from bandit_worker.bandits.diagnostics.regret import Regrets
 from bandit_worker.bandits.models.regression import RegressionPosterior, predict, square_roots
-from bandit_worker.columns.kernel import Floats, Ints, Table, kernel
+from bandit_worker.columns.kernel import Bools, Floats, Ints, kernel
 
 _DRAWS, _MOST_GROUPS, _GROUP_PAIRS = 48, 16, 2048
 # The posterior takes its prior variances as known. The regret that its variance adds shares their error.
@@ -15,29 +17,57 @@ _PRIOR_VARIANCE_ERROR = 0.5
 _ROWS_AVERAGED = 128
 
 
+Draws = Callable[[slice, int, int], Floats]
+"""For some rows, which are one of so many groups, [row, the mean and then that group's draws, arm] scores."""
+
+
+class Comparators(NamedTuple):
+    """[row]"""
+
+    positions: Ints
+    shown: Ints
+    is_live: Bools
+    """[row, arm] Whether it could have been shown instead."""
+
+
+def draws_of_regression(vectors: Floats, posterior: RegressionPosterior) -> Draws:
+    @cache
+    def coefficients(groups: int) -> Floats:
+        noise = _noise(*posterior.coefficients.shape, groups * (_DRAWS // groups))
+        drawn = posterior.coefficients + (square_roots(posterior.covariances) @ noise).transpose(2, 0, 1)
+        return drawn.reshape(groups, -1, *drawn.shape[1:])
+
+    def draws(rows: slice, group: int, groups: int) -> Floats:
+        drawn = np.concatenate([posterior.coefficients[None], coefficients(groups)[group]])
+        return (vectors[rows] @ drawn.reshape(-1, vectors.shape[1]).T).reshape(-1, *drawn.shape[:2])
+
+    return draws
+
+
+def draws_of_scores(means: Floats, stds: Floats, rows: slice, group: int, groups: int) -> Floats:
+    """From [row, arm] moments. An arm's error is taken to be the same in all rows."""
+    noise = _noise(means.shape[1], 1, groups * (_DRAWS // groups))[:, 0, group::groups].T
+    return np.asarray(means[rows, None] + stds[rows, None] * np.vstack([0 * noise[:1], noise]))
+
+
 def expected_gaps(
-    rows: Table,
-    vectors: Floats,
-    weights: Floats,
-    posterior: RegressionPosterior,
-    is_logistic: bool,
-    arms: Table,
+    rows: Comparators, weights: Floats, draws: Draws, is_logistic: bool
 ) -> tuple[Floats, Floats]:
     """[the shown arm or an even split, row] weighted losses, and the variances of the regret and of the gain.
 
     Every draw on every row would be slow. So the rows are dealt into groups, which share out the draws.
     """
-    groups = min(1 + len(rows) * len(arms) // _GROUP_PAIRS, _MOST_GROUPS, len(rows))
-    noise = _noise(*posterior.coefficients.shape, groups * (_DRAWS // groups))
-    coefficients = posterior.coefficients + (square_roots(posterior.covariances) @ noise).transpose(2, 0, 1)
-    gaps, totals = np.zeros((2, len(rows))), np.empty((2, groups, 1 + _DRAWS // groups))
-    scratch = np.empty(len(arms), np.int64), np.empty(len(arms))
-    for group, share in enumerate(coefficients.reshape(groups, -1, *coefficients.shape[1:])):
-        members, drawn = slice(group, None, groups), np.concatenate([posterior.coefficients[None], share])
-        means = predict(vectors[members] @ drawn.reshape(-1, vectors.shape[1]).T, is_logistic)
-        losses = np.zeros((2, len(means), len(drawn)))
-        _fill_losses(rows[members].copy(), means.reshape(len(means), len(drawn), -1), arms, *scratch, losses)
-        gaps[:, members] = losses[:, :, 1:].sum(axis=2) / len(share) * weights[members]
+    count, arms = rows.is_live.shape
+    groups = min(1 + count * arms // _GROUP_PAIRS, _MOST_GROUPS, count)
+    gaps, totals = np.zeros((2, count)), np.empty((2, groups, 1 + _DRAWS // groups))
+    scratch = np.empty(arms, np.int64), np.empty(arms)
+    for group in range(groups):
+        members = slice(group, None, groups)
+        means = np.ascontiguousarray(predict(draws(members, group, groups), is_logistic))
+        losses = np.zeros((2, *means.shape[:2]))
+        own = rows.positions[members].copy(), rows.shown[members].copy(), rows.is_live[members].copy()
+        _fill_losses(*own, means, *scratch, losses)
+        gaps[:, members] = losses[:, :, 1:].mean(axis=2) * weights[members]
         totals[:, group] = weights[members] @ losses
     totals[1] -= totals[0]
     variances = np.var(groups * totals[:, :, 1:], axis=2, ddof=1).mean(axis=1)
@@ -74,15 +104,17 @@ def _noise(*shape: int) -> Floats:
 
 
 @kernel
-def _fill_losses(rows: Table, means: Floats, arms: Table, live: Ints, top: Floats, losses: Floats) -> None:
+def _fill_losses(
+    positions: Ints, shown: Ints, is_live: Bools, means: Floats, live: Ints, top: Floats, losses: Floats
+) -> None:
     """`means` is [row, draw, arm]. The best slate has the second best live arm second, and so on."""
-    for index, row in enumerate(rows):
+    for index, position in enumerate(positions):
         count = 0
-        for arm in range(len(arms)):
-            if arms[arm]["first_seen"] <= row["time"] <= arms[arm]["served_until"]:
+        for arm in range(is_live.shape[1]):
+            if is_live[index, arm]:
                 live[count] = arm
                 count += 1
-        rank = min(max(row["position"], 1), count)
+        rank = min(max(position, 1), count)
         for draw in range(means.shape[1] if count else 0):
             total = 0.0
             for place in range(rank):
@@ -92,5 +124,5 @@ def _fill_losses(rows: Table, means: Floats, arms: Table, live: Ints, top: Float
                 total += mean
                 for place in range(rank):
                     top[place], mean = max(top[place], mean), min(top[place], mean)
-            losses[0, index, draw] = top[rank - 1] - means[index, draw, row["arm"]]
+            losses[0, index, draw] = top[rank - 1] - means[index, draw, shown[index]]
             losses[1, index, draw] = top[rank - 1] - total / count

@@ -65,9 +65,14 @@ def expand(
     if is_logistic:
         damping = np.zeros(len(arms)) if pending is None else _DAMPING * pending
         _linearise(vectors, arms, np.ascontiguousarray(at), damping, weights, quadratic.gradient)
-    order = np.argsort(arms.astype(np.min_scalar_type(len(at))), kind="stable")
-    _add_squares(vectors, arms, order, weights, quadratic.precision)
+    sums_of_squares(vectors, arms, weights, quadratic.precision, np.arange(len(arms)))
     return quadratic
+
+
+def sums_of_squares(vectors: Floats, arms: Ints, weights: Floats, sums: Floats, rows: Ints) -> None:
+    """Adds w x xᵀ to its arm's sum, for each of these rows."""
+    order = rows[np.argsort(arms[rows].astype(np.min_scalar_type(len(sums))), kind="stable")]
+    _add_squares(vectors, np.ascontiguousarray(arms), order, np.ascontiguousarray(weights), sums)
 
 
 def miss_weights(vectors: Floats, arms: Ints, at: Floats, shares: Floats) -> Floats:

@@ -6,6 +6,7 @@ import numpy as np
 
 from bandit_worker.columns.kernel import Floats
 
+UNKNOWN_SCALE = 1e300  # makes every value 0
 _LARGEST = 1e100  # so that squares stay finite
 _QUANTILES = (0.01, 0.05, 0.95, 0.99)
 _FENCE = 3.0  # in widths of the central 90%

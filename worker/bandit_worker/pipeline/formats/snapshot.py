@@ -58,6 +58,13 @@ TALLY = table_type(
 )
 # In order of key, a unit that an experiment leaves out. `seen_at` is an offset of the evidence.
 OUTLIER = table_type("key", "seen_at")
+# An impression and all that it has earned. It is in the sample with this `chance`. `arm` is an `arm_key`.
+LABELLED = table_type(
+    "time", "arm", "position", "clicks", floats=("reward", "chance", *evidence.SAMPLE_EXTRAS)
+)
+# An arm's impressions in an epoch. `examined` counts each by its position.
+TOTAL = table_type("arm", "start", "level", "first", "last", "impressions", floats=("examined", "reward"))
+KNOWN_ARM = table_type("arm", "last", floats=("impressions",))
 FEATURE_USE = table_type("absent", "unknown", floats=("recent_unusable", "recent"))
 
 IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS = range(3)
@@ -113,7 +120,72 @@ class ContextState(msgspec.Struct):
     decayed_at: int
 
 
-Layout = dict[str, Literal["number"] | tuple[str, ...]]
+class WarmStart(msgspec.Struct):
+    """Where a fit of `contextual` ended."""
+
+    terms: Ints
+    """[term, factor] Its entries' codes."""
+    term_identities: Ints
+    families: Ints
+    variances: Floats
+    """[kind of group, term]"""
+    group_identities: Ints
+    wide: Floats
+    narrow: Floats
+    examination: Floats
+
+
+class EffectsFit(msgspec.Struct):
+    model: str
+    """As JSON."""
+    unit: float
+    start: WarmStart
+    arms: evidence.Samples
+    """Those that were listed, with their features as the model indexes them."""
+    recent: Floats
+    """Some contexts' values."""
+    effects: list[list[str]]
+    gaps: Floats
+    """[time, the traffic's regret or an even split's, row] for one impression, evenly over all."""
+    gap_variances: Floats
+    impressions: int
+    time: int
+    searched_impressions: int
+    """When the terms and the regret were last revised."""
+    searched_time: int
+
+
+class EffectsState(msgspec.Struct):
+    model_key: int
+    sample: evidence.Samples
+    """LABELLED rows, in order of time."""
+    totals: Table
+    arms: evidence.Samples
+    """KNOWN_ARM rows in order, with each one's last features."""
+    cutoffs: Floats
+    """[miss or hit] What multiplies a row's priority in its chance."""
+    new_rows: list[evidence.Samples] = []
+    new_totals: list[Table] = []
+    new_arms: list[evidence.Samples] = []
+    spellings: dict[int, str] = {}
+    changes: list[tuple[int, float]] = []
+    """Each time, and the share of their weight that the rows before it keep."""
+    impressions: int = 0
+    now: int = 0
+    ageing: int = 0
+    """The totals' epochs are as wide as they would be this much later."""
+    has_news: bool = False
+    fit: EffectsFit | None = None
+
+
+class CatalogueState(msgspec.Struct):
+    names: list[str]
+    arms: Table
+    pooled_until: Ints
+    """[arm] The history has its impressions up to this time among the others'."""
+
+
+Layout = dict[str, Literal["number", "category"] | tuple[str, ...]]
 """Features and their categories, in the order that a sample's values refer to."""
 
 
@@ -199,6 +271,8 @@ class ExperimentState(msgspec.Struct):
     template: str | None = None
     past: list[PastWeights] = []
     """Oldest first. Unlike the rest, these follow from what was published, and not from the log."""
+    effects: EffectsState | None = None
+    catalogue: CatalogueState | None = None
 
 
 class TallyState(msgspec.Struct):

@@ -1,7 +1,8 @@
 """From an experiment's history to the policy that is published."""
 
+from collections.abc import Callable
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -14,17 +15,18 @@ from bandit_worker.bandits.models.observations import Observations
 from bandit_worker.bandits.models.position_bias import fit_examination
 from bandit_worker.bandits.models.skew import score_intervals
 from bandit_worker.bandits.policies.allocation import Allocation, allocate
-from bandit_worker.bandits.policies.contextual import ContextualPolicy
+from bandit_worker.bandits.policies.contextual import MOST_CONTEXTS, ContextualPolicy, RegressionPolicy
 from bandit_worker.bandits.policies.protocol import BasePolicy, CandidateArms
 from bandit_worker.columns.kernel import Floats
 from bandit_worker.config.experiment import REWARD_RANGES
 from bandit_worker.core.units import NEVER, SECOND
-from bandit_worker.decision.scoring import DRAWS
 from bandit_worker.messages.policy import ArmPolicy, Comparison, Gain, Guardrail, Lift, Policy
 from bandit_worker.pipeline.formats.snapshot import IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS
 from bandit_worker.pipeline.learn import comparisons, lifecycle
+from bandit_worker.pipeline.learn.catalogue import other_arms
 from bandit_worker.pipeline.learn.context_model import ContextLearner
 from bandit_worker.pipeline.learn.delay import DelayDistribution
+from bandit_worker.pipeline.learn.effects import learner as effects
 from bandit_worker.pipeline.learn.experiment import Experiment
 from bandit_worker.pipeline.learn.history import by_position, is_never_negative
 from bandit_worker.pipeline.learn.reporting import ReportDraft, jump_of, recent_parts, report_of
@@ -54,12 +56,29 @@ class Assessment:
         self._capped, self._lesson = experiment.capped(), lesson
         self._history = history = self._capped.history
         self._delays = delays = DelayDistribution(history, settings, clocks(settings.goal))
-        self._shown, self._context = by_position(history, IMPRESSION_SUMS), None
-        self._recent = recent_parts(delays.shown, delays.last, now)
-        if context := experiment.state.context:
-            reservoir, fit = Reservoir(context), ContextLearner(context, settings, delays, now).fit()
-            policy = ContextualPolicy(settings, fit.features, fit.posterior, reservoir.newest_values(DRAWS))
-            self._context, self._examination = (reservoir, fit), fit.examination[: self._shown.shape[2]]
+        self._shown, self._recent = (
+            by_position(history, IMPRESSION_SUMS),
+            recent_parts(delays.shown, delays.last, now),
+        )
+        self._context_regrets: Callable[[], Regrets] | None = None
+        self._effects = list[list[str]]()
+        state, positions = experiment.state, self._shown.shape[2]
+        if context := state.context:
+            fit, offered = (
+                ContextLearner(context, settings, delays, now).fit(),
+                lifecycle.while_offered(state.arms, settings),
+            )
+            policy = RegressionPolicy(
+                settings, fit.features, fit.posterior, context.reservoir.values[-MOST_CONTEXTS:]
+            )
+            self._examination = fit.examination[:positions]
+            model = fit.encoder, fit.posterior, settings.is_logistic, fit.examination
+            self._context_regrets = partial(Reservoir(context).regrets, *model, offered, delays.shown)
+        elif state.effects:
+            found = experiment.effects_learner(self._capped, delays).current()
+            policy, self._effects = effects.policy_of(found, settings), found.effects
+            self._examination = found.start.examination[:positions] / found.start.examination[0]
+            self._context_regrets = partial(effects.regrets_of, found, delays.shown)
         else:
             self._examination = self._fit_examination()
         assert policy is not None
@@ -74,12 +93,17 @@ class Assessment:
         state, is_warming_up = self._experiment.state, self._experiment.is_warming_up(self._now)
         allocation = allocate(self._policy, self._candidates, is_warming_up)
         regret, order = max(self._regrets.of_traffic.sum(), 0), self._settings.arm_order(state.names)
+        order = [at for at in order if state.names[at] != lifecycle.OTHERS]
+        contextual = self._policy if isinstance(self._policy, ContextualPolicy) else None
+        p_best, segments = (
+            contextual.outlook(self._candidates) if contextual else (self._candidates.best.p_best, [])
+        )
         return Policy(
             experiment=name,
             version=version,
             published_at=published_at,
             policy=self._settings.policy,
-            arms=self._arms(allocation, order),
+            arms=self._arms(allocation, p_best, order),
             template_name=state.template,
             started_at=self._experiment.started_at,
             rewards=self._settings.rewards,
@@ -98,14 +122,17 @@ class Assessment:
             estimated_regret=regret,
             regret_interval=self._regret_interval(regret),
             gain=self._gain(),
-            verdict=None if self._context else verdict_of(self._candidates, is_warming_up),
+            verdict=None if contextual else verdict_of(self._candidates, is_warming_up),
             jump=jump_of(state.names, self._shown @ self._examination, self._delays, self._settings),
             holdout=self._settings.holdout,
             lift=self._lift() if self._history.holdout.any() else None,
             uniform_share=allocation.uniform_share,
             new_arm_share=lifecycle.new_arm_share(len(state.names), self._settings, state.stops),
             visibility=self._examination.tolist() if len(self._examination) > 1 else [],
-            model=self._policy.model if isinstance(self._policy, ContextualPolicy) else None,
+            model=contextual.model if contextual else None,
+            segments=segments,
+            effects=self._effects,
+            other_arms=other_arms(state),
             features=feature_uses(state.samples, self._settings) if state.samples else [],
             template=self._lesson.summary if self._lesson else None,
             discarded_events=state.discarded,
@@ -124,14 +151,9 @@ class Assessment:
 
     @cached_property
     def _regrets(self) -> Regrets:
-        arms = self._experiment.state.arms
-        if not self._settings.arms:  # the application may have stopped offering an arm long before it retires
-            arms = arms.copy()
-            arms["served_until"] = np.minimum(arms["served_until"], arms["last_seen"])
-        if self._context:
-            reservoir, fit = self._context
-            is_logistic, shown = self._settings.is_logistic, self._delays.shown
-            return reservoir.regrets(fit.encoder, fit.posterior, is_logistic, fit.examination, arms, shown)
+        if self._context_regrets:
+            return self._context_regrets()
+        arms = lifecycle.while_offered(self._experiment.state.arms, self._settings)
         observations, past = self._candidates.observations, self._candidates.fit
         first, last = self._delays.first, self._delays.last
         if self._settings.half_life:  # a policy may forget the past, but its regret may not
@@ -208,14 +230,14 @@ class Assessment:
             remaining=self._lesson.remaining if self._lesson else None,
         )
 
-    def _arms(self, allocation: Allocation, order: list[int]) -> list[ArmPolicy]:
+    def _arms(self, allocation: Allocation, p_best_of_served: Floats, order: list[int]) -> list[ArmPolicy]:
         state, candidates = self._experiment.state, self._candidates
         posterior = candidates.fit.posterior
         weights, p_best = np.zeros((2, len(posterior)))
         weights[candidates.columns] = allocation.weights
         scores = np.full(len(posterior), None)
         scores[candidates.columns] = allocation.scores
-        p_best[candidates.columns] = candidates.best.p_best
+        p_best[candidates.columns] = p_best_of_served
         means = posterior.mean()
         intervals = posterior.quantile(_INTERVAL)
         if self._settings.reward == "gaussian" and is_never_negative(state.history):

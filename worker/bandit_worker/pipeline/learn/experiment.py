@@ -1,28 +1,36 @@
 """All that the learner knows of one experiment."""
 
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from itertools import compress
 
 import numpy as np
 
-from bandit_worker.columns.kernel import Bools, Floats, Ints, Row, Table, concatenate, inlined, kernel
+from bandit_worker.columns.kernel import Bools, Floats, Ints, Table, concatenate, kernel
+from bandit_worker.columns.numbering import places_among
 from bandit_worker.columns.outliers import late_fence
 from bandit_worker.config.changes import Change, classify_settings
 from bandit_worker.config.experiment import ExperimentConfig
+from bandit_worker.core.feature_values import arm_keys
+from bandit_worker.core.limits import MAX_LISTED_ARMS
 from bandit_worker.core.units import FOREVER, NEVER, micros, to_datetime
-from bandit_worker.pipeline.formats.evidence import ANY_REWARD, Samples, is_earned_under
-from bandit_worker.pipeline.formats.shuffle import DISCOUNTED, KEPT, PER_UNIT, reward_code
+from bandit_worker.pipeline.formats.categories import Spellings
+from bandit_worker.pipeline.formats.evidence import Samples, is_earned_under
+from bandit_worker.pipeline.formats.shuffle import KEPT, reward_code
 from bandit_worker.pipeline.formats.snapshot import ARM, ExperimentState, Stop
 from bandit_worker.pipeline.learn import comparisons, context_model, exclusion, guardrails, history, lifecycle
+from bandit_worker.pipeline.learn.arm_totals import add_totals, counted_events, set_keys, total_events
 from bandit_worker.pipeline.learn.capping import Capped, apply_cap
+from bandit_worker.pipeline.learn.catalogue import Catalogue
 from bandit_worker.pipeline.learn.cells import Cells
 from bandit_worker.pipeline.learn.clocks import EventClocks
 from bandit_worker.pipeline.learn.context_model import ContextLearner
 from bandit_worker.pipeline.learn.delay import DelayDistribution
+from bandit_worker.pipeline.learn.effects import learner as effects
+from bandit_worker.pipeline.learn.effects.learner import EffectsLearner
 from bandit_worker.pipeline.learn.epochs import extents, settled_time
-from bandit_worker.pipeline.learn.samples import new_sample_state, usable_samples
+from bandit_worker.pipeline.learn.samples import capped_rewards, new_sample_state, usable_samples
 
-_UNSEEN_ARM = np.array([(0, 0, 0, FOREVER, NEVER, NEVER, 0, 0, 0.0, 0.0)], ARM)
 _QUANTILES = (np.arange(31) + 0.5) / 31
 
 
@@ -33,6 +41,7 @@ class Experiment:
         """None while the config lacks this experiment. Its counts are kept, in case it returns."""
         self.statuses: Ints = np.empty(0, np.int64)
         self._lifts: dict[str, tuple[int, Floats | None]] = {}  # by metric, with its clock at the time
+        self._catalogue = Catalogue(self.state.catalogue) if self.state.catalogue else None
 
     def __len__(self) -> int:
         return len(self.state.names)
@@ -79,7 +88,9 @@ class Experiment:
         if is_afresh := exclusion.take_out(state, span):
             self._prepare_model(settings, is_afresh)
             assert state.samples
-            state.samples.layouts[settings.features_key] = settings.features
+            state.samples.layouts[settings.features_key] = settings.model_features
+        if state.effects:
+            effects.forget(state.effects, settings, *span)
         state.stops = {}  # those that the rest bears out are made again at the next tick
         self._lifts.clear()
         self._update_statuses(now)
@@ -91,7 +102,7 @@ class Experiment:
         assert settings
         span, _ = self.exclude((0, max(min(self.last_seen, now), 0) + 1), now)
         state.history, state.started = history.empty_history(len(self)), NEVER
-        state.context = None
+        state.context = state.effects = None
         for metric in state.metrics.values():
             metric.strata = None
         self.configure(settings, now)
@@ -111,10 +122,14 @@ class Experiment:
         if before.subject != settings.subject:
             state.history, state.started = history.empty_history(len(self)), NEVER
         if settings.is_contextual and not afresh:  # the model keeps the order that it began with
-            self.settings = settings.model_copy(update={"features": before.features})
+            self.settings = settings.model_copy(
+                update={"features": before.features, "arm_features": before.arm_features}
+                if settings.discovers
+                else {"features": before.features}
+            )
         self._prepare_model(self.settings or settings, bool(afresh))
         if state.samples:
-            state.samples.layouts[settings.features_key] = settings.features
+            state.samples.layouts[settings.features_key] = settings.model_features
         self._add_arms(list(lifecycle.known_arms(settings)))
         comparisons.configure(state, before, settings, now)
         state.stops = guardrails.still_holding(state.stops, settings)
@@ -150,11 +165,15 @@ class Experiment:
 
     def add(self, cells: Cells, clocks: EventClocks, spare_arms: int) -> tuple[int, Samples]:
         """Returns how many events found no room in the totals, and the samples for `learn_contexts`."""
-        columns, untracked = self._make_room(cells, spare_arms)
-        arms, now = self.state.arms, clocks.now
-        impressions, shown = cells.impressions, columns[cells.impression_arms]
-        clicks, clicked = cells.clicks, columns[cells.click_arms]
-        if not _set_keys(arms, columns, cells.keys):
+        now, untracked = clocks.now, 0
+        if catalogue := self._catalogue_for(cells):
+            self._list_prominent(catalogue, cells, now)
+            columns, shown, clicked = catalogue.columns(self.state.names, cells)
+        else:
+            columns, untracked = self._make_room(cells, spare_arms)
+            shown, clicked = columns[cells.impression_arms], columns[cells.click_arms]
+        arms, impressions, clicks = self.state.arms, cells.impressions, cells.clicks
+        if not catalogue and not set_keys(arms, columns, cells.keys):
             untracked += counted_events(impressions[shown < 0], clicks[clicked < 0])
             impressions, shown = impressions[shown >= 0], shown[shown >= 0]
             clicks, clicked = clicks[clicked >= 0], clicked[clicked >= 0]
@@ -163,7 +182,9 @@ class Experiment:
             watched = clicks[is_watched], clicked[is_watched]
             comparisons.add_watched(self.state, *watched)
             clicks, clicked = clicks[~is_watched], clicked[~is_watched]
-        _add_totals(arms, impressions, shown, clicks, clicked)
+        add_totals(arms, impressions, shown, clicks, clicked)
+        if self._catalogue:
+            self._catalogue.copy_totals(self.state)
         if self.settings:
             if not _all_have_code(impressions, clicks, reward_code(self.settings)):
                 is_shown, is_clicked = (
@@ -191,7 +212,7 @@ class Experiment:
             comparisons.fold(self.state, self.settings, clocks)
         self._lifts.clear()
         is_listed = np.ones(len(self), np.bool_) if self._keeps_statuses(now) else self._update_statuses(now)
-        if not len(cells.samples.rows):
+        if not len(cells.samples.rows) or self.state.effects:
             return untracked, cells.samples
         places = np.append(np.where(is_listed, is_listed.cumsum() - 1, -1), -1)
         return untracked, cells.samples.renumbered(places[columns])
@@ -199,24 +220,98 @@ class Experiment:
     def _prepare_model(self, settings: ExperimentConfig, is_afresh: bool) -> None:
         state = self.state
         state.settings = settings.model_dump_json(exclude_defaults=True)
+        model = state.context or state.effects
+        if not settings.discovers or settings.arms:
+            state.catalogue = self._catalogue = None
         if not settings.is_contextual:
-            state.context = state.samples = None
-        elif is_afresh or state.context is None or state.context.model_key != settings.model_key:
-            state.context = context_model.new_state(settings, len(self))
+            state.context = state.effects = state.samples = None
+        elif is_afresh or model is None or model.model_key != settings.model_key:
+            state.context = None if settings.discovers else context_model.new_state(settings, len(self))
+            state.effects = effects.new_state(settings) if settings.discovers else None
             state.samples = new_sample_state(settings, since=FOREVER)
         elif state.samples is None:
             state.samples = new_sample_state(settings, since=NEVER)
 
-    def learn_contexts(self, samples: Samples, now: int, clocks: comparisons.Clocks) -> None:
+    def learn_contexts(
+        self, cells: Cells, spellings: Spellings, now: int, clocks: comparisons.Clocks
+    ) -> None:
+        """The cells' samples are those that `add` returned."""
+        state, settings, samples = self.state, self.settings, cells.samples
+        if not (state.samples and settings):
+            return
+        capped, samples = self.capped(), samples.where(is_earned_under(samples.rows, settings))
+        samples = samples.where(exclusion.outside(samples.rows["time"], self._excluded))
+        usable = usable_samples(samples, state.samples, settings)
+        state.discarded += len(samples.rows) - len(usable.rows)
+        if state.context and len(usable.rows):
+            usable.rows["reward"] = capped_rewards(usable.rows, capped.caps)
+            delays = DelayDistribution(capped.history, settings, clocks(settings.goal))
+            ContextLearner(state.context, settings, delays, now).add(usable)
+        elif state.effects and len(usable.rows):
+            keys = np.array(arm_keys(cells.names), np.int64)
+            now = settled_time(
+                extents(state.history.epochs)[1], history.impressions_by_epoch(state.history), now
+            )
+            effects.add(state.effects, settings, usable, keys, self._caps_by_key(capped), spellings, now)
+
+    def refit(self, clocks: comparisons.Clocks, is_backlog: bool) -> bool:
+        """Fit the model of `contextual` again, if that is due."""
         state, settings = self.state, self.settings
-        if state.context and state.samples and settings:
-            capped, samples = self.capped(), samples.where(is_earned_under(samples.rows, settings))
-            samples = samples.where(exclusion.outside(samples.rows["time"], self._excluded))
-            usable = usable_samples(samples, state.samples, settings, capped.caps)
-            state.discarded += len(samples.rows) - len(usable.rows)
-            if len(usable.rows):
-                delays = DelayDistribution(capped.history, settings, clocks(settings.goal))
-                ContextLearner(state.context, settings, delays, now).add(usable)
+        if not (settings and state.effects and effects.is_refit_due(state.effects, is_backlog)):
+            return False
+        capped = self.capped()
+        self.effects_learner(
+            capped, DelayDistribution(capped.history, settings, clocks(settings.goal))
+        ).refit(is_backlog)
+        return True
+
+    def effects_learner(self, capped: Capped, delays: DelayDistribution) -> EffectsLearner:
+        state, settings = self.state, self.settings
+        assert settings
+        assert state.effects
+        listed = lifecycle.while_offered(state.arms, settings)
+        listed["key"] = arm_keys(state.names)
+        return EffectsLearner(
+            state.effects,
+            settings,
+            delays,
+            listed[state.arms["key"] != lifecycle.OTHERS_KEY],
+            self._caps_by_key(capped),
+        )
+
+    def named_keys(self) -> Iterator[tuple[int, str]]:
+        """Of all arms that clicks may still come for."""
+        yield from zip(self.state.arms["key"].tolist(), self.state.names, strict=True)
+        if catalogue := self.state.catalogue:
+            yield from zip(catalogue.arms["key"].tolist(), catalogue.names, strict=True)
+
+    def _caps_by_key(self, capped: Capped) -> Callable[[Ints], Floats]:
+        """An arm that is not listed has the lowest, as one with little traffic would."""
+        listed, caps = np.array(arm_keys(self.state.names), np.int64), capped.caps
+        return lambda keys: np.append(caps, caps.min(initial=np.inf))[places_among(listed, keys)]
+
+    def _catalogue_for(self, cells: Cells) -> Catalogue | None:
+        """It starts when there are more arms than a policy lists."""
+        state, settings = self.state, self.settings
+        if (
+            not self._catalogue
+            and settings
+            and settings.discovers
+            and not settings.arms
+            and len({*state.names, *cells.names}) > MAX_LISTED_ARMS
+        ):
+            self._add_arms([lifecycle.OTHERS])
+            state.arms["key"][state.names.index(lifecycle.OTHERS)] = lifecycle.OTHERS_KEY
+            self._catalogue = Catalogue.of(state)
+            state.catalogue = self._catalogue.state
+        return self._catalogue
+
+    def _list_prominent(self, catalogue: Catalogue, cells: Cells, now: int) -> None:
+        state = self.state
+        named = (*(lifecycle.known_arms(self.settings) if self.settings else ()), *state.stops)
+        keep, newcomers = catalogue.add(cells, state.names, lifecycle.among(state.names, named), now)
+        self._keep_arms(keep)
+        self._add_arms(newcomers)
 
     def _start(self) -> int:
         """The first impression's time, unless that is far before the others'. FOREVER if there is none."""
@@ -256,7 +351,7 @@ class Experiment:
         state, known = self.state, set(self.state.names) if names else set()
         if new := [name for name in names if name not in known]:
             state.names += new
-            state.arms = concatenate([state.arms, _UNSEEN_ARM.repeat(len(new))], ARM)
+            state.arms = concatenate([state.arms, lifecycle.UNSEEN_ARM.repeat(len(new))], ARM)
             history.add_arms(state.history, len(new))
             comparisons.add_arms(state, len(new))
             if state.context:
@@ -265,6 +360,8 @@ class Experiment:
     def _keep_arms(self, keep: Bools) -> None:
         state = self.state
         if not keep.all():
+            if self._catalogue:
+                self._catalogue.pool(state, ~keep)
             state.names, state.arms = list(compress(state.names, keep)), state.arms[keep]
             history.keep_arms(state.history, keep)
             comparisons.keep_arms(state, keep)
@@ -302,36 +399,6 @@ class Experiment:
         return is_listed
 
 
-def total_events(arms: Table) -> int:
-    return int(arms["impressions"].sum() + arms["clicks"].sum())
-
-
-def counted_events(impressions: Table, clicks: Table) -> int:
-    counts = ((impressions, "impressions"), (clicks, "clicks"))
-    return sum(int(cells[name].sum(where=cells["flags"] & DISCOUNTED == 0)) for cells, name in counts)
-
-
-@inlined
-def _was_dropped(cell: Row, arm: Row) -> bool:
-    """Whether the arm's past has been dropped since this cell's time, so there is nothing to take back."""
-    return bool(cell["bucket"] + 1 << cell["level"] <= arm["first_seen"])
-
-
-@inlined
-def _has_come_back(cell: Row) -> bool:
-    return bool(cell["flags"] & KEPT and cell["reward_code"] & PER_UNIT and cell["reward_code"] != ANY_REWARD)
-
-
-@kernel
-def _set_keys(arms: Table, columns: Ints, keys: Ints) -> bool:
-    """Returns whether all are tracked."""
-    tracked = 0
-    for index, column in enumerate(columns):
-        if column >= 0:
-            arms[column]["key"], tracked = keys[index], tracked + 1
-    return tracked == len(columns)
-
-
 @kernel
 def _all_have_code(impressions: Table, clicks: Table, code: int) -> bool:
     others = 0
@@ -348,32 +415,6 @@ def _are_all_served(arms: Table, seen_since: int) -> bool:
     for arm in arms:
         others += arm["served_until"] != FOREVER or arm["impressions"] <= 0 or arm["last_seen"] < seen_since
     return not others
-
-
-@kernel
-def _add_totals(arms: Table, impressions: Table, shown: Ints, clicks: Table, clicked: Ints) -> None:
-    for index, cell in enumerate(impressions):
-        arm = arms[shown[index]]
-        if cell["flags"] & DISCOUNTED:
-            cell["impressions"] *= not _was_dropped(cell, arm)
-            arm["discounted_impressions"] -= cell["impressions"]
-            continue
-        arm["impressions"] += cell["impressions"]
-        arm["discounted_impressions"] += cell["impressions"] * _has_come_back(cell)
-        arm["crossovers"] += cell["crossovers"]
-        arm["first_seen"] = min(arm["first_seen"], cell["first"])
-        arm["last_seen"] = max(arm["last_seen"], cell["last"])
-    for index, click in enumerate(clicks):
-        arm = arms[clicked[index]]
-        if click["flags"] & DISCOUNTED:
-            if _was_dropped(click, arm):
-                click["clicks"] = click["corrections"] = click["size"] = click["size_before"] = 0
-                click["reward"] = click["square"] = 0.0
-            arm["discounted_reward"] -= click["reward"]
-            continue
-        arm["clicks"] += click["clicks"]
-        arm["reward"] += click["reward"]
-        arm["discounted_reward"] += click["reward"] * _has_come_back(click)
 
 
 @kernel

@@ -14,8 +14,9 @@ from bandit_worker.messages.problems import describe_problems
 from bandit_worker.pipeline.formats.gradual import GradualSnapshot
 from bandit_worker.pipeline.formats.snapshot import ExperimentState
 from bandit_worker.pipeline.join.attribution import EARLY
+from bandit_worker.pipeline.learn.arm_totals import total_events
 from bandit_worker.pipeline.learn.clocks import EventClocks
-from bandit_worker.pipeline.learn.experiment import Experiment, total_events
+from bandit_worker.pipeline.learn.experiment import Experiment
 
 MIN_IMPRESSIONS_TO_STAY = 20
 """A template's experiment that has had this many is never pushed out by others."""

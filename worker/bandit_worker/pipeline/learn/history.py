@@ -93,6 +93,15 @@ def keep_arms(history: HistoryState, keep: Bools) -> None:
     history.amounts["arm"] = np.append(np.where(keep, np.cumsum(keep) - 1, -1), -1)[history.amounts["arm"]]
 
 
+def pool_arms(history: HistoryState, leaving: Bools, pool: int) -> None:
+    """Moves their sums to that column."""
+    for sums in (history.sums, history.positions):
+        sums[:, pool] += sums[:, leaving].sum(axis=1)
+        sums[:, leaving] = 0
+    history.amounts = history.amounts.copy()
+    history.amounts["arm"][np.append(leaving, False)[history.amounts["arm"]]] = pool
+
+
 def keep_epochs(history: HistoryState, keep: Bools) -> None:
     for name in ("epochs", *_DENSE):
         setattr(history, name, getattr(history, name)[keep])

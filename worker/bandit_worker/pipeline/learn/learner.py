@@ -26,6 +26,7 @@ from bandit_worker.messages.status import (
     Trouble,
     with_results,
 )
+from bandit_worker.pipeline.formats.categories import Spellings
 from bandit_worker.pipeline.formats.evidence import (
     PAIRED_OUTCOME,
     Configure,
@@ -37,12 +38,13 @@ from bandit_worker.pipeline.formats.evidence import (
 )
 from bandit_worker.pipeline.formats.gradual import GradualSnapshot
 from bandit_worker.pipeline.formats.snapshot import SHARD, Snapshot
+from bandit_worker.pipeline.learn.arm_totals import counted_events
 from bandit_worker.pipeline.learn.cells import Cells, cells_by_experiment
 from bandit_worker.pipeline.learn.clocks import EventClocks
 from bandit_worker.pipeline.learn.control import Controller
 from bandit_worker.pipeline.learn.discounting import Discounter
 from bandit_worker.pipeline.learn.endings import Endings
-from bandit_worker.pipeline.learn.experiment import Experiment, counted_events
+from bandit_worker.pipeline.learn.experiment import Experiment
 from bandit_worker.pipeline.learn.experiments import LiveExperiments
 from bandit_worker.pipeline.learn.fitting import Fitter
 from bandit_worker.pipeline.learn.pairs import count_pairs
@@ -107,6 +109,7 @@ class Learner:
         self._failures = self.experiments.failures
         self.observer: Callable[[str, Cells], None] | None = None
         """Is shown each experiment's evidence as it is learned."""
+        self._unfitted = {name for name, each in self.experiments.items() if each.state.effects}
         self._index_arms()
         self._apply_settings()
         self.changed.update(filter(is_template, self.configured.experiments))
@@ -136,6 +139,7 @@ class Learner:
         state.offset += 1
         if isinstance(record, Tick):
             self._learn_inbox()
+            self._refit()
             self._enforce_guardrails()
             for name, experiment in self.experiments.take_silent().items():
                 self.changed.add(name)
@@ -237,6 +241,7 @@ class Learner:
         self._inbox.append(evidence := self._discounter.apply(evidence, self._state.offset))
         self._inbox_bytes += evidence.impressions.nbytes + evidence.clicks.nbytes + _MESSAGE_BYTES
         self._inbox_bytes += len(evidence.names.encoded) + evidence.paired.nbytes
+        self._inbox_bytes += sum(map(len, evidence.categories.values()))
         self._inbox_bytes += _COPIES_OF_SAMPLES * (
             evidence.samples.rows.nbytes + evidence.samples.values.nbytes
         )
@@ -250,6 +255,7 @@ class Learner:
             return assessment.policy(name, self.version, time) if assessment else None
 
         self.changed.add(name)
+        self._unfitted.add(name)
         self.has_news = True
         return Controller(self.experiments, name, fit, self._clocks.now)
 
@@ -279,6 +285,17 @@ class Learner:
             if policy.experiment not in self.experiments:
                 self.experiments.renew(policy.experiment)
             self._controller(policy.experiment, policy.published_at).inherit(policy)
+
+    def _refit(self) -> None:
+        """Only at ticks, which are in the log, so that every worker has the same models."""
+        for name in sorted(self._unfitted):
+            if (experiment := self.experiments.get(name)) and experiment.state.effects:
+                refit = partial(experiment.refit, self._clocks.of, not self.is_input_complete)
+                if self.fitter.in_isolation(name, refit):
+                    self.clicked[name] = None
+                if not self.is_input_complete:
+                    continue
+            self._unfitted.remove(name)
 
     def _enforce_guardrails(self) -> None:
         """Only at ticks, which are in the log, so that every worker stops the same arms."""
@@ -320,22 +337,23 @@ class Learner:
             if name is not None and name not in experiments and (cells.impressions["impressions"] > 0).any()
         }
         state.untracked_events += experiments.start(new) if new else 0
+        spellings = {key: text for each in reversed(inbox) for key, text in each.categories.items()}
         for name, cells in by_name.items():
             if name is not None and name in experiments:
-                self._learn(name, cells)
+                self._learn(name, cells, spellings)
             elif name is None or len(cells.impressions):  # else its clicks come after it was archived
                 state.untracked_events += counted_events(cells.impressions, cells.clicks)
         self.changed.update(experiments.evicted)
         experiments.evicted.clear()
         if earliest:
             self.aged.update(experiments.depending_on_clocks(*earliest))
-        if len(self._arm_names) > 2 * MAX_ARMS_IN_ALL:
+        if len(self._arm_names) > 2 * max(MAX_ARMS_IN_ALL, self._indexed_arms):
             self._index_arms()
         elif len(self._arm_names) > self._most_arm_names:
             self._arm_names = {key: each for key, each in self._arm_names.items() if each[0] in experiments}
             self._most_arm_names = 2 * len(self._arm_names) + _SPARE_ARM_NAMES
 
-    def _learn(self, name: str, cells: Cells) -> None:
+    def _learn(self, name: str, cells: Cells, spellings: Spellings) -> None:
         state, experiments, experiment = self._state, self.experiments, self.experiments[name]
         if experiment.is_archived and (steering := experiment.state.steering):
             steering.last_seen = int(cells.impressions["last"].max(initial=steering.last_seen))
@@ -343,16 +361,20 @@ class Learner:
             return
         if self.observer:
             self.observer(name, cells)
-        if (over := experiments.arms + len(cells.names) - MAX_ARMS_IN_ALL) > 0:
+        if (
+            not experiment.state.catalogue
+            and (over := experiments.arms + len(cells.names) - MAX_ARMS_IN_ALL) > 0
+        ):
             state.untracked_events += experiments.free_arms(
                 over - len(set(cells.names) & set(experiment.state.names)), name
             )
         spare_arms, arms_before = max(MAX_ARMS_IN_ALL - experiments.arms, 0), len(experiment)
         untracked, samples = experiment.add(cells, self._clocks, spare_arms)
         if len(samples.rows):
-            self.fitter.in_isolation(
-                name, partial(experiment.learn_contexts, samples, state.max_event_time, self._clocks.of)
-            )
+            given = cells._replace(samples=samples), spellings, state.max_event_time, self._clocks.of
+            self.fitter.in_isolation(name, partial(experiment.learn_contexts, *given))
+            if experiment.state.effects:
+                self._unfitted.add(name)
         state.untracked_events += untracked
         experiments.arms += len(experiment) - arms_before
         experiments.note_traffic(name)
@@ -365,5 +387,6 @@ class Learner:
         self._arm_names = {
             key: (name, arm)
             for name, experiment in self.experiments.items()
-            for key, arm in zip(experiment.state.arms["key"].tolist(), experiment.state.names, strict=True)
+            for key, arm in experiment.named_keys()
         }
+        self._indexed_arms = len(self._arm_names)

@@ -10,6 +10,7 @@ from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.limits import MAX_ARMS, MAX_UNLISTED_ARMS
 from bandit_worker.core.units import DAY, FOREVER, NEVER, micros
 from bandit_worker.messages.policy import ArmStatus
+from bandit_worker.pipeline.formats.snapshot import ARM
 from bandit_worker.pipeline.learn.epochs import extents
 
 MIN_IMPRESSIONS_TO_SERVE = 20
@@ -17,6 +18,10 @@ MIN_IMPRESSIONS_TO_SERVE = 20
 LISTED_AFTER_RETIRING = 30 * DAY
 STATUSES: tuple[ArmStatus, ...] = get_args(ArmStatus)
 SERVING, NEW, DISABLED, UNLISTED, RETIRED, STOPPED = range(6)
+UNSEEN_ARM = np.array([(0, 0, 0, FOREVER, NEVER, NEVER, 0, 0, 0.0, 0.0)], ARM)
+OTHERS = ""
+"""The column of a catalogue's arms that are not listed. No arm has this name."""
+OTHERS_KEY = 1
 
 
 def among(names: list[str], chosen: Collection[str]) -> Bools:
@@ -33,6 +38,19 @@ def named_arms(settings: ExperimentConfig) -> tuple[str, ...]:
 def known_arms(settings: ExperimentConfig) -> tuple[str, ...]:
     """Those that the policy always lists. A selector would explore a disabled arm that it was not told of."""
     return settings.arms or tuple(dict.fromkeys((*named_arms(settings), *settings.disabled)))
+
+
+def were_live(arms: Table, times: Ints) -> Bools:
+    """[time, arm]"""
+    return np.asarray((arms["first_seen"] <= times[:, None]) & (times[:, None] <= arms["served_until"]))
+
+
+def while_offered(arms: Table, settings: ExperimentConfig) -> Table:
+    """The application may have stopped offering a discovered arm long before it retires."""
+    arms = arms.copy()
+    if not settings.arms:
+        arms["served_until"] = np.minimum(arms["served_until"], arms["last_seen"])
+    return arms
 
 
 def absences(arms: Table, epochs: Table, now: int, settings: ExperimentConfig) -> Floats:
@@ -61,13 +79,14 @@ def statuses(
         found = np.where(is_named, SERVING, UNLISTED)
     else:
         is_retired = absent > micros(settings.retire_after)
-        is_present = ~is_disabled & ~is_retired & (arms["impressions"] > 0)
+        is_present = ~is_disabled & ~is_retired & (arms["impressions"] > 0) & (arms["key"] != OTHERS_KEY)
         is_proven = is_present & (arms["impressions"] >= MIN_IMPRESSIONS_TO_SERVE)
         # An arm that is served stays so. Otherwise the first to be proven would lock the others out.
         is_served = (
             is_proven | is_present & (arms["served_until"] == FOREVER) if is_proven.any() else is_present
         )
         found = np.where(is_served | is_named, SERVING, np.where(is_retired, RETIRED, NEW))
+    found[arms["key"] == OTHERS_KEY] = UNLISTED
     if stopped:
         found[among(names, stopped) & (found != UNLISTED)] = STOPPED
     return np.where(is_disabled, DISABLED, found)
@@ -88,7 +107,8 @@ def listed_arms(
 ) -> Bools:
     """Which arms are still shown in the policy. A stopped one would otherwise be explored as a new one."""
     recent = absent <= micros(settings.retire_after) + LISTED_AFTER_RETIRING
-    return np.asarray(recent & (arms["last_seen"] > NEVER) | among(names, (*known_arms(settings), *stopped)))
+    is_named = among(names, (*known_arms(settings), *stopped)) | (arms["key"] == OTHERS_KEY)
+    return np.asarray(recent & (arms["last_seen"] > NEVER) | is_named)
 
 
 def room_for_arms(settings: ExperimentConfig | None) -> int:

@@ -17,6 +17,7 @@ from bandit_worker.messages.report import DelayHistogram, Report, Timeline
 from bandit_worker.pipeline.formats.evidence import DELAY_EDGES
 from bandit_worker.pipeline.formats.snapshot import IMPRESSION_SUMS, REWARD_SUMS, SQUARE_SUMS, ExperimentState
 from bandit_worker.pipeline.learn.delay import DelayDistribution
+from bandit_worker.pipeline.learn.lifecycle import OTHERS
 
 _ARMS_IN_TIMELINE = 8
 _NO_TIMELINE = Timeline(times_s=[], shares={}, regret=[], even_split_regret=[])
@@ -45,7 +46,10 @@ def jump_of(
     rewards, squares = (sums[:, :, kind] * delays.due[:, None] for kind in (REWARD_SUMS, SQUARE_SUMS))
     # A contextual policy raises an arm's rate by learning whom to show it to.
     plausible = PLAUSIBLE_RISE * (2 if settings.is_contextual else 1)
-    if not (rise := steepest_rise(examined, delays.shares, rewards, squares, earliest, plausible)):
+    if (
+        not (rise := steepest_rise(examined, delays.shares, rewards, squares, earliest, plausible))
+        or names[rise.arm] == OTHERS
+    ):
         return None
     most = REWARD_RANGES[settings.reward][1]  # which a later position's factor may take it past
     since = datetime.fromtimestamp(delays.first[rise.epoch] // SECOND, UTC)
@@ -89,7 +93,8 @@ def _timeline(
     steps = shown.nonzero()[0]
     shares = by_arm[steps]
     # Steps are narrower near the present, so this favours the arms that lead now.
-    leading = (-shares.sum(axis=0)).argsort(kind="stable")[:_ARMS_IN_TIMELINE].tolist()
+    leading = (-shares.sum(axis=0)).argsort(kind="stable")[: _ARMS_IN_TIMELINE + 1].tolist()
+    leading = [arm for arm in leading if names[arm] != OTHERS][:_ARMS_IN_TIMELINE]
     return Timeline(
         times_s=(np.concatenate([first[steps[:1]], last[steps]]) / SECOND).round(3).tolist(),
         shares=dict(zip([names[arm] for arm in leading], shares.T[leading].round(4).tolist(), strict=True)),

@@ -3,14 +3,13 @@
 import numpy as np
 from msgspec.structs import replace
 
-from bandit_worker.bandits.models.scaling import center_and_scale, known
+from bandit_worker.bandits.models.scaling import UNKNOWN_SCALE, center_and_scale, known
 from bandit_worker.columns.kernel import Floats
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.messages.model import CategoryFeature, Feature, NumberFeature
 from bandit_worker.pipeline.formats.snapshot import ContextState
 
 _LIMIT = 10.0  # so that one absurd value cannot outweigh all the others
-_UNKNOWN_SCALE = 1e300  # makes every value 0
 # A change of basis costs time, so it waits until a centre or a deviation is off by this share of the scale.
 _SLACK = 0.3
 _ABSURDLY_WIDE = 20.0
@@ -65,6 +64,6 @@ def described_features(scales: Floats, settings: ExperimentConfig) -> list[Featu
             features.append(NumberFeature(name=name, center=0, scale=1, limit=None))
         else:
             features.append(
-                NumberFeature(name=name, center=center, scale=scale or _UNKNOWN_SCALE, limit=_LIMIT)
+                NumberFeature(name=name, center=center, scale=scale or UNKNOWN_SCALE, limit=_LIMIT)
             )
     return features

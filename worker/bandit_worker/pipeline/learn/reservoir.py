@@ -4,13 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bandit_worker.bandits.diagnostics.context_regret import expected_gaps, regrets_by_epoch
+from bandit_worker.bandits.diagnostics.context_regret import (
+    Comparators,
+    draws_of_regression,
+    expected_gaps,
+    regrets_by_epoch,
+)
 from bandit_worker.bandits.diagnostics.regret import Regrets
 from bandit_worker.bandits.models.regression import RegressionPosterior, predict
 from bandit_worker.columns.kernel import Floats, Ints, Table
 from bandit_worker.decision.encoding import Encoder
 from bandit_worker.pipeline.formats.evidence import Samples
 from bandit_worker.pipeline.formats.snapshot import POSITION_CLASSES, ContextState, position_class
+from bandit_worker.pipeline.learn.lifecycle import were_live
 
 _SIZE = 4096
 # With many arms, regret is worked out on a part of the sample.
@@ -38,13 +44,6 @@ class Reservoir:
         new = samples.take(shown[is_kept])
         new.rows["reward"] = keys[is_kept]
         state.reservoir = Samples.merge([old, new])
-
-    def newest_values(self, count: int) -> Floats:
-        """Repeated if there are too few, and all missing if there are none."""
-        values = self._state.reservoir.values[-count:]
-        if not len(values):
-            values = np.full((1, values.shape[1]), np.nan)
-        return values[np.arange(count) % len(values)]
 
     def expected_by_position(
         self, encoder: Encoder, arrived: Callable[[Ints, Ints], Floats], is_logistic: bool
@@ -82,7 +81,9 @@ class Reservoir:
         sample = sample.take(chosen[np.argsort(sample.rows["time"][chosen])])
         rows, values = sample.rows, sample.values
         weights = examination[position_class(rows["position"])] * self._state.impressions / len(rows)
-        gaps, variances = expected_gaps(rows, encoder.vectors(values), weights, posterior, is_logistic, arms)
+        comparators = Comparators(rows["position"], rows["arm"], were_live(arms, rows["time"]))
+        draws = draws_of_regression(encoder.vectors(values), posterior)
+        gaps, variances = expected_gaps(comparators, weights, draws, is_logistic)
         # For the impressions that are not in the sample.
         variances += (1 - share) * len(rows) * np.var([gaps[0], gaps[1] - gaps[0]], axis=1)
         return regrets_by_epoch(gaps, variances, shown)

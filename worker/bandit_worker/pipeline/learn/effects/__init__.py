@@ -1,0 +1,1 @@
+"""Keeps the model of `contextual` up to date: a bounded sample of rows, exact totals, and refits."""

@@ -1,0 +1,142 @@
+"""One fit of the model to the sample, from where the last one ended."""
+
+import numpy as np
+
+from bandit_worker.bandits.models.effects import drift, fitting, shrinkage
+from bandit_worker.bandits.models.effects.design import COMMON
+from bandit_worker.bandits.models.effects.fitting import Outcomes
+from bandit_worker.bandits.models.position_bias import click_ratios, is_significant
+from bandit_worker.bandits.models.regression import predict
+from bandit_worker.columns.kernel import Floats, Ints
+from bandit_worker.pipeline.formats.snapshot import POSITION_CLASSES, WarmStart
+from bandit_worker.pipeline.learn.effects.groups import Groups
+from bandit_worker.pipeline.learn.effects.terms import FACTORS, Basis
+
+_NEW_FAMILY_VARIANCE = 0.15
+
+
+class Refit:
+    def __init__(
+        self,
+        basis: Basis,
+        groups: Groups,
+        features: int,
+        outcomes: Outcomes,
+        positions: Ints,
+        start: WarmStart | None,
+    ) -> None:
+        """The `outcomes` take every position to be the best. `positions` are classes."""
+        self._basis, self.groups, self._features = basis, groups, features
+        self._outcomes, self._positions = outcomes, positions
+        self.examination = start.examination if start else np.ones(POSITION_CLASSES)
+        """Relative to the best position's."""
+        self._coefficients: Floats
+        self._next_variances: Floats
+        self._use(basis.with_stored(start.terms if start else np.empty((0, FACTORS), np.int64)), start)
+
+    @property
+    def outcomes(self) -> Outcomes:
+        return self._outcomes._replace(shares=self._outcomes.shares * self.examination[self._positions])
+
+    def fit(self) -> None:
+        """The coefficients under the present priors, and then the priors and the positions for next time."""
+        self.variances = self._next_variances[:, self._families]
+        """[kind, term]"""
+        self.posterior = fitting.fit(self.design, self.outcomes, self.variances, self._coefficients)
+        self._coefficients = self.posterior.coefficients
+        evidence = shrinkage.family_evidence(self.design, self.posterior, self.variances, self._families)
+        self._weigh(evidence)
+        if self._positions.any():
+            self._fit_examination()
+
+    def revise_terms(self) -> None:
+        residuals, weights = self.outcomes.derivatives(self.posterior.scores)
+        chances = self.chances.max(axis=0)[self._families]
+        terms, chances = self._basis.revised(self.terms, chances, self.design, residuals, weights)
+        self._use(terms, self.warm_start(), chances)
+
+    def find_change(self, since: int) -> drift.Change | None:
+        """`since` is the first row after the last one."""
+        groups, posterior = self.groups, self.posterior
+        is_tested = ~np.isin(np.arange(groups.epoch_kind + 1), (COMMON, groups.epoch_kind))
+        if change := drift.find_change(self.design, *self.outcomes.derivatives(posterior.scores), is_tested):
+            return change
+        levels, information = (
+            self.intercepts(each)[groups.starts[-2] :]
+            for each in (posterior.coefficients, posterior.information)
+        )
+        levels *= 1 + 1 / (self.variances[groups.epoch_kind, 0] * information + 1e-9)  # without their prior
+        firsts = groups.epoch_of.searchsorted(np.arange(len(levels)))
+        return drift.find_fall(levels, information, firsts, since)
+
+    def reweigh(self, factors: Floats) -> None:
+        self._outcomes = self._outcomes._replace(weights=self._outcomes.weights * factors)
+
+    def intercepts(self, flat: Floats) -> Floats:
+        """[group] As `Groups` numbers them."""
+        return self.design.intercepts(flat)[self.order.argsort()]
+
+    def effects(self) -> list[list[str]]:
+        """The context's features, alone or together, that probably tell some arms apart."""
+        chances = self.chances[COMMON + 1 : self.groups.epoch_kind].max(axis=0)[self._families]
+        found = (tuple(self._basis.names(term)) for term in self.terms[1:][chances[1:] > 0.9])
+        return list(map(list, sorted(set(found), key=lambda names: (len(names), names))))
+
+    def warm_start(self) -> WarmStart:
+        wide, narrow = self.design.split(self._coefficients)
+        return WarmStart(
+            terms=self._basis.codes[self.terms],
+            term_identities=self._basis.identities(self.terms),
+            families=self._basis.families(self.terms),
+            variances=self._next_variances[:, self._families],
+            group_identities=self.groups.identities[self.order],
+            wide=wide,
+            narrow=narrow,
+            examination=self.examination,
+        )
+
+    def _use(self, terms: Ints, start: WarmStart | None, chances: Floats | None = None) -> None:
+        basis, self.terms = self._basis, terms
+        self.design, self.order = self.groups.design(basis.vectors(terms))
+        families, firsts, self._families = np.unique(basis.families(terms), True, True)
+        self._orders, self._coefficients = basis.orders(terms[firsts]), np.zeros(self.design.size)
+        self._weigh(np.zeros((self.groups.epoch_kind + 1, len(families), len(shrinkage.GRID))))
+        if chances is not None:
+            self._next_variances = np.maximum(self._next_variances, _NEW_FAMILY_VARIANCE * chances[firsts])
+        if start:
+            new, old = _matches(families, start.families)
+            self._next_variances[:, new] = start.variances[:, old]
+            self._carry_over(start)
+
+    def _carry_over(self, start: WarmStart) -> None:
+        wide, narrow = self.design.split(self._coefficients)
+        new, old = _matches(self.groups.identities[self.order], start.group_identities)
+        is_wide, was_wide = new < len(wide), old < len(start.wide)
+        intercepts = np.append(start.wide[:, 0], start.narrow)[old]
+        wide[new[is_wide], 0], narrow[new[~is_wide] - len(wide)] = intercepts[is_wide], intercepts[~is_wide]
+        terms, old_terms = _matches(self._basis.identities(self.terms), start.term_identities)
+        both = is_wide & was_wide
+        wide[np.ix_(new[both], terms)] = start.wide[np.ix_(old[both], old_terms)]
+
+    def _weigh(self, evidence: Floats) -> None:
+        self._next_variances, self.chances = shrinkage.family_variances(
+            evidence, self._orders, self._features
+        )
+
+    def _fit_examination(self) -> None:
+        outcomes = self._outcomes
+        means = predict(self.posterior.scores + outcomes.offsets, outcomes.is_logistic)
+        clicks, expected = (
+            np.bincount(self._positions, outcomes.weights * each, POSITION_CLASSES).clip(0).astype(np.float64)
+            for each in (outcomes.rewards, outcomes.shares * means)
+        )
+        self.examination = np.ones(POSITION_CLASSES)
+        if is_significant(clicks, expected):
+            ratios = click_ratios(clicks, expected)
+            self.examination = np.minimum(ratios / ratios[expected > 0].max(), 1)
+
+
+def _matches(new: Ints, old: Ints) -> tuple[Ints, Ints]:
+    """The places in each of what is in both."""
+    _, here, there = np.intersect1d(new, old, return_indices=True)
+    return here, there
