@@ -137,6 +137,7 @@ def test_no_setting_but_those_that_start_afresh_changes_what_was_learned():
     }
     others = {
         "reward",
+        "arm_features",
         "goal",
         "attribution",
         "archive_after",
