@@ -8,10 +8,12 @@ import polars as pl
 import pytest
 from sklearn.tree import DecisionTreeRegressor
 
-from bandit_worker import BanditError, Config, evaluate
+from bandit_worker import BanditError, Config, Selector, evaluate
 from bandit_worker.core.feature_values import arm_key
 from bandit_worker.decision.sketch import write_sketches
 from bandit_worker.offline.evaluation.log import make_log
+from bandit_worker.offline.evaluation.propensities import PolicyPropensities
+from tests.support.events import click, engine_with, shown
 
 ARMS = np.array([f"sku-{n}" for n in range(2000)])
 IS_GOOD = np.arange(len(ARMS)) % 4 == 0
@@ -115,6 +117,43 @@ def test_the_reward_model_learns_from_the_features_in_the_log(model):
     result = evaluate(log.with_columns(kinds), {"good": GOOD_ONES}, reward_model=model)
     assert result.reward_model.loss < 0.85 * result.reward_model.constant_loss
     assert result.candidates[0].estimates["dm"].value == pytest.approx(0.57, abs=0.06)
+
+
+CONTEXTUAL = {"policy": "contextual", "features": {"land": "category"}, "arm_features": {"kind": "category"}}
+
+
+@pytest.mark.parametrize("offered", [None, 12, 200])
+def test_a_contextual_policys_probabilities_are_those_that_the_selector_logs(offered):
+    rng, engine, kinds = np.random.default_rng(0), engine_with(**CONTEXTUAL), KINDS["kind"].tolist()
+    lands = [{"land": each} for each in ("kr", "jp")]
+    engine.process(
+        [
+            shown(n, n, f"sku-{n % 99}", context=lands[n % 2], arm_features={"kind": kinds[n % 99]})
+            for n in range(600)
+        ],
+        [click(n, n) for n in range(600) if rng.random() < RATES[n % 99]],
+    )
+    selector, events = Selector([engine.policy("x")], seed=0), []
+    for n in range(20):
+        eligible = offered and {
+            f"sku-{arm}": {"kind": kinds[arm]} for arm in rng.choice(400, offered, replace=False)
+        }
+        events += [each.model_dump() for each in selector.select_slate("x", 3, lands[n % 2], eligible)]
+    frame, table = pl.DataFrame(events).with_columns(reward=0), offered and pl.DataFrame(KINDS)
+    log = make_log(frame, None, ["land"], ARMS[:99].tolist(), None, table)
+    found = PolicyPropensities(log, engine.policy("x")).at(np.arange(len(log)))
+    assert found[np.arange(len(log)), log.arm] == pytest.approx(log.propensity, rel=1e-9)
+    assert found.sum(axis=1) == pytest.approx(1)
+
+
+def test_a_contextual_candidate_learns_from_the_arms_features_what_their_names_cannot_teach():
+    log = catalogue_log(4, rows=2500).with_columns(land=pl.lit("kr"))
+    log = log.with_columns(arm_features=pl.struct(kind=pl.col("arm").is_in(list(GOOD_ONES))))
+    config = Config.from_table({"experiments": {"x": CONTEXTUAL}})
+    table = {"arm": ARMS, "kind": IS_GOOD}
+    result = evaluate(log, ["contextual", "adaptive"], config=config, arm_features=table, batch_size=100)
+    informed, plain = (each.estimates["snipw"].value for each in result.candidates)
+    assert (informed, plain) == (pytest.approx(0.55, abs=0.07), pytest.approx(0.225, abs=0.05))
 
 
 def test_a_named_regression_takes_its_categories_from_the_log():

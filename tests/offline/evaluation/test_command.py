@@ -49,6 +49,10 @@ def test_the_worked_example_of_the_docs(shared, tmp_path):
     assert result["reward_model"]["loss"] < 1.01 * result["reward_model"]["constant_loss"]
     assert result["verdict"] in MANUAL.read_text()
     assert result["verdict"] in (tmp_path / "zozo.html").read_text()
+    command = typed(
+        "bandit-worker evaluate zozo/bandit.toml zozo --policy contextual --policy adaptive --policy random"
+    )
+    assert output_of(command, tmp_path).strip().endswith(result["verdict"])
 
 
 def test_the_python_example_of_the_docs(tmp_path, monkeypatch, capsys):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bandit_worker.core.feature_values import arm_key
+from bandit_worker.core.feature_values import arm_keys
 from bandit_worker.decision.units import uniform_draws
 
 WINDOW = 240
@@ -38,7 +38,7 @@ def write_sketches(arms: Sequence[str], shown: Sequence[str], entropy: Callable[
         head, keys = _summary(arms)
         return [head + _base64(keys)] * len(shown)
     head, keys = _remembered_summary(tuple(arms))
-    places = keys.searchsorted(np.array(list(map(arm_key, shown)), _KEY)).tolist()
+    places = keys.searchsorted(np.array(arm_keys(shown), _KEY)).tolist()
     starts = [place - int(uniform_draws(entropy(16))[0] * WINDOW) for place in places]
     return [head + _base64(keys.take(np.arange(start, start + WINDOW), mode="wrap")) for start in starts]
 
@@ -53,10 +53,7 @@ def read_sketch(text: str) -> Sketch:
 
 
 def _summary(arms: Sequence[str]) -> tuple[str, Keys]:
-    try:  # as `arm_key`, without a Python call for each arm
-        keys = np.fromiter(map(zlib.crc32, map(str.encode, arms)), _KEY, len(arms))
-    except UnicodeEncodeError:
-        keys = np.fromiter(map(arm_key, arms), _KEY, len(arms))
+    keys = np.fromiter(arm_keys(arms), _KEY, len(arms))
     keys.sort()
     return f"{len(keys)}.{zlib.crc32(keys.data):08x}.", keys
 

@@ -89,7 +89,7 @@ def features_of(candidate: Candidate) -> dict[str, bool]:
         return {name: kind == "number" for name, kind in candidate.settings.model_features.items()}
     if not (isinstance(candidate, Policy) and (model := candidate.model)):
         return {}
-    of_arms = {ARM_FEATURE + each.name: each.kind == "number" for each in getattr(model, "arm_features", ())}
+    of_arms = {ARM_FEATURE + each.name: each.kind == "number" for each in model.arm_features}
     return {each.name: each.kind == "number" for each in model.features} | of_arms
 
 

@@ -76,10 +76,20 @@ class PolicyPropensities:
     def _distributions(self, rows: Ints) -> Iterator[tuple[Ints, ActionDistribution]]:
         """Each with the rows that are its contexts."""
         log, model = self._log, self._chooser.policy.model
-        is_described = model and getattr(model, "arm_features", None) and log.catalogue.versions.width
-        if is_described or (model and getattr(model, "effects", None) and not log.offers.is_unrestricted):
-            yield from self._by_request(rows)
-            return
+        is_single = np.zeros(len(rows), np.bool_)
+        if model and model.effects:
+            # An application that has the arms' features names the arms, even if all are eligible.
+            is_described = bool(model.arm_features and log.catalogue.versions.width)
+            is_single = (log.offers.sets[rows] != EVERY_ARM) | is_described
+        for places, find in (
+            (np.flatnonzero(is_single), self._by_request),
+            (np.flatnonzero(~is_single), self._by_offer),
+        ):
+            if len(places):
+                yield from ((places[some], distribution) for some, distribution in find(rows[places]))
+
+    def _by_offer(self, rows: Ints) -> Iterator[tuple[Ints, ActionDistribution]]:
+        log, model = self._log, self._chooser.policy.model
         values = feature_values(log.contexts_at(rows), len(rows), model.features if model else ())
         for number, some in log.by_offer(rows):
             eligible = None if number == EVERY_ARM else self._names(log.offers.of(number))
