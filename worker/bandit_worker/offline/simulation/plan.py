@@ -19,7 +19,13 @@ from bandit_worker.core.errors import BanditError
 from bandit_worker.core.limits import MAX_REWARD
 from bandit_worker.messages.events import CLICK_METRIC
 from bandit_worker.offline.simulation.feedback import EXPERIMENT
-from bandit_worker.offline.simulation.scenarios import CONTEXT_SCENARIOS, SCENARIOS, Scenario, steady_traffic
+from bandit_worker.offline.simulation.scenarios import (
+    CONTEXT_SCENARIOS,
+    SCENARIOS,
+    STEPS,
+    Scenario,
+    steady_traffic,
+)
 from bandit_worker.offline.simulation.segments import (
     example_segment,
     names_segment,
@@ -32,6 +38,7 @@ from bandit_worker.offline.simulation.world import ContextWorld, World
 _EXAMPLE_ARMS, _EXAMPLE_RATES = ("a", "b", "c"), (0.04, 0.05)
 _MOST_ARMS, _MOST_VISITORS, _MOST_DAYS = 1000, 10**14, 1000
 _RUNS, _SCENARIO_RUNS = 20, 2
+_CONTEXT_STEPS = 48
 _CONTEXT_EXAMPLE_RATES, _MOST_CONTEXT_VISITORS = (0.04, 0.08), 1_000_000
 _BEYOND_CLICKS = ("control", "attribution", "goal", "watch")
 _RETURNING, _MOST_RETURNING = "50%", 0.99
@@ -153,7 +160,7 @@ def _plan_context_world(settings: ExperimentConfig, interval_s: float, flags: Tr
         )
     own: dict[str, Any] = {flag: [text] for flag, text in given[settings.goal].items()}
     plain = TrafficFlags(traffic=flags.traffic, duration=flags.duration or "2d", **own)
-    plan = _plan_own_world(_without(settings, *_BEYOND_CLICKS), interval_s, plain, _CONTEXT_EXAMPLE_RATES)
+    plan = _plan_own_world(_without(settings, *_BEYOND_CLICKS), interval_s, plain, has_context=True)
     world, (usual, *lines) = plan.scenario(np.random.default_rng()), plan.description.splitlines()
     if (visitors := world.visitors.sum()) > _MOST_CONTEXT_VISITORS:
         raise BanditError(
@@ -187,11 +194,9 @@ def _plan_context_world(settings: ExperimentConfig, interval_s: float, flags: Tr
 
 
 def _plan_own_world(
-    settings: ExperimentConfig,
-    interval_s: float,
-    flags: TrafficFlags,
-    examples: tuple[float, float] = _EXAMPLE_RATES,
+    settings: ExperimentConfig, interval_s: float, flags: TrafficFlags, has_context: bool = False
 ) -> SimulationPlan:
+    examples, steps = (_CONTEXT_EXAMPLE_RATES, _CONTEXT_STEPS) if has_context else (_EXAMPLE_RATES, STEPS)
     given = flags.by_metric(settings)
     own = given.pop(settings.goal)
     means, source = _means(own.get("rates"), settings, examples)
@@ -208,7 +213,7 @@ def _plan_own_world(
         raise BanditError(f"--duration can be at most {_MOST_DAYS}d.")
     if not 1 <= per_second * duration_s <= _MOST_VISITORS:
         raise BanditError(f"--traffic and --duration must make between 1 and {_MOST_VISITORS:,} visitors.")
-    times_s, visitors = steady_traffic(len(means), per_second, duration_s, interval_s)
+    times_s, visitors = steady_traffic(len(means), per_second, duration_s, interval_s, steps)
     world = World(
         arms=list(means),
         times_s=times_s,

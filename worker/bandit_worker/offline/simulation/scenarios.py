@@ -13,18 +13,20 @@ from bandit_worker.offline.simulation.world import Catalogue, ContextWorld, Worl
 
 Scenario = Callable[[Generator], World]
 
+STEPS = 120
 _MINUTES = 1440
-_STEPS = 120
 _VISITORS_PER_ARM_IN_FIRST_STEP = 10
 
 
-def steady_traffic(arms: int, per_second: float, duration_s: float, interval_s: float) -> tuple[Floats, Ints]:
+def steady_traffic(
+    arms: int, per_second: float, duration_s: float, interval_s: float, steps: int = STEPS
+) -> tuple[Floats, Ints]:
     """A world's `times_s` and `visitors`.
 
     Steps lengthen with time, since most is learned early. None is shorter than the publish interval.
     """
     head_start_s = 8 * max(_VISITORS_PER_ARM_IN_FIRST_STEP * arms / per_second, interval_s)
-    times_s = np.geomspace(head_start_s, head_start_s + duration_s, _STEPS + 1)[:-1] - head_start_s
+    times_s = np.geomspace(head_start_s, head_start_s + duration_s, steps + 1)[:-1] - head_start_s
     times_s = np.append(np.unique(times_s // interval_s) * interval_s, duration_s)
     return times_s, np.diff(np.round(times_s * per_second)).astype(np.int64)
 
