@@ -40,7 +40,7 @@ def test_a_banner_test_is_short_and_says_what_is_proven(printed):
 def test_a_contextual_policy_has_a_winner_for_each_segment_and_none_for_everyone(printed):
     out, _ = printed(catalogue("\x1b[2J"))
     lines = [line.strip() for line in out.splitlines()]
-    assert lines[1] == "arm weight impressions clicks reward mean where shown status"
+    assert lines[1] == "arm traffic impressions clicks reward mean where shown status"
     assert lines[4] == "and 5,000 arms that were shown less, with 70,000 impressions and 900 clicks in all"
     assert lines[7:13] == [
         "segment share best arms mean 95% interval P(best)",
@@ -51,7 +51,7 @@ def test_a_contextual_policy_has_a_winner_for_each_segment_and_none_for_everyone
         "What changes the best arm: country with age; arm_features.price.",
     ]
     assert "The feature arm_features.price was absent from 4 impressions." in lines
-    assert "No feature has been found" in printed(catalogue(effects=[]))[0]
+    assert "No feature has been found" in printed(catalogue(effects=[], segments=[]))[0]
     assert "segment" not in printed(catalogue(has_data=False))[0]
     assert "72,000 by segment - - learning" in printed(catalogue(template_name="car*"))[0]
 

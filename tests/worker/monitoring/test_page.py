@@ -86,9 +86,7 @@ def test_a_contextual_policy_has_a_table_of_segments_and_no_best_arm_for_everyon
     page.route("**/status.json*", lambda route: route.fulfill(body=view.model_dump_json()))
     page.goto("http://127.0.0.1/index.html")
     expect(page.locator(".segment").first).to_contain_text(f"country = de, age < 3570.0%{MARKUP}12.0")
-    expect(page.locator(".experiment thead").last).to_have_text(
-        "ArmMean where shownWeightTrafficImpressionsClicks"
-    )
+    expect(page.locator(".experiment thead").last).to_have_text("ArmMean where shownTrafficImpressionsClicks")
     expect(page.locator(".facts")).to_contain_text("Impressions72,000Clicks1,300")
     expect(page.locator(".experiment")).to_contain_text("and 5,000 more arms")
     assert (page.errors, page.locator("main img, main b").count()) == ([], 0)

@@ -24,6 +24,7 @@ from bandit_worker.worker.monitoring.readings import (
     has_context,
     leading_arms,
     readings,
+    share_of,
 )
 from bandit_worker.worker.status import read_status
 
@@ -135,7 +136,7 @@ def _print_arms(policy: Policy) -> None:
     arms, is_by_unit = leading_arms(policy, _MOST_ARMS), policy.attribution == "unit"
     columns = {
         "arm": [arm.arm for arm in arms],
-        "weight": [f"{arm.weight:.1%}" for arm in arms],
+        "traffic" if has_context(policy) else "weight": [f"{share_of(policy)(arm):.1%}" for arm in arms],
         "units" if is_by_unit else "impressions": [f"{arm.impressions:,}" for arm in arms],
         "clicks" if policy.goal == CLICK_METRIC else "events": [f"{arm.clicks:,}" for arm in arms],
     }
@@ -175,7 +176,7 @@ def _print_segments(policy: Policy) -> None:
     if effects := [" with ".join(each) for each in policy.effects]:
         rest = f"; and {more:,} more" if (more := len(effects) - _MOST_EFFECTS) > 0 else ""
         say(f"What changes the best arm: {'; '.join(effects[:_MOST_EFFECTS])}{rest}.")
-    elif policy.policy == "contextual" and policy.features:
+    elif policy.policy == "contextual" and policy.features and len(segments) < 2:
         say("No feature has been found to change the best arm so far.")
     say("")
 

@@ -1,6 +1,8 @@
 """What `status` and the status page tell of a policy: its leading arms, and its comparisons in words."""
 
+from collections.abc import Callable
 from heapq import nlargest
+from operator import attrgetter
 from typing import Literal
 
 from bandit_worker.config.policies import policy_spec
@@ -42,12 +44,18 @@ def totals(policy: Policy) -> OtherArms:
     )
 
 
+def share_of(policy: Policy) -> Callable[[ArmPolicy], float]:
+    """With context, no request is served by the weights, so the traffic that was observed says more."""
+    return attrgetter("traffic_share" if has_context(policy) else "weight")
+
+
 def leading_arms(policy: Policy, most: int) -> list[ArmPolicy]:
-    """By weight. The control and a few stopped arms are never left out, since other lines name them."""
+    """By `share_of`. The control and a few stopped arms are never left out, since other lines name them."""
     stopped = [arm.arm for arm in policy.stopped_arms[: most // 4]]
     named = {policy.control, policy.verdict and policy.verdict.leader, *stopped}
-    arms = nlargest(most, policy.arms, key=lambda arm: (arm.arm in named, arm.weight, arm.impressions))
-    return sorted(arms, key=lambda arm: (-arm.weight, -arm.impressions))
+    share = share_of(policy)
+    arms = nlargest(most, policy.arms, key=lambda arm: (arm.arm in named, share(arm), arm.impressions))
+    return sorted(arms, key=lambda arm: (-share(arm), -arm.impressions))
 
 
 def readings(policy: Policy) -> list[Reading]:

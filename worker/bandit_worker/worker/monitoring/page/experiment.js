@@ -86,8 +86,8 @@ function posteriors({ policy, has_context: hasContext }, colourOf) {
   // An arm that is not served may know nothing yet, and would squeeze the others into a dot.
   const ends = arms.filter((arm) => arm.weight > 0).flatMap((arm) => arm.interval);
   const scale = [Math.min(...ends), Math.max(...ends)];
-  const value = meanFormat(policy), estimates = hasContext ? ["Mean where shown"] : ["Mean", "95% interval", "", "P(best)"];
-  return table(["Arm", ...estimates, "Weight", "Traffic", ...counts(policy)],
+  const value = meanFormat(policy), estimates = hasContext ? ["Mean where shown"] : ["Mean", "95% interval", "", "P(best)", "Weight"];
+  return table(["Arm", ...estimates, "Traffic", ...counts(policy)],
     arms.map((arm) => html("tr", { class: arm.weight > 0 ? "" : "quiet" },
       html("th", { scope: "row" }, key(colourOf(arm.arm), arm.arm),
         arm.status !== "serving" && [" ", html("span", { class: "pill" }, arm.status)]),
@@ -95,8 +95,9 @@ function posteriors({ policy, has_context: hasContext }, colourOf) {
       !hasContext && [
         html("td", {}, known && arm.interval.map(value).join(" to ")),
         html("td", { class: "wide" }, known && intervalBar(arm, scale, colourOf(arm.arm))),
-        html("td", {}, share(arm.p_best))],
-      [share(arm.weight), share(arm.traffic_share), whole(arm.impressions), whole(arm.clicks)]
+        html("td", {}, share(arm.p_best)),
+        html("td", {}, share(arm.weight))],
+      [share(arm.traffic_share), whole(arm.impressions), whole(arm.clicks)]
         .map((text) => html("td", {}, text)))));
 }
 
