@@ -41,6 +41,7 @@ def test_a_contextual_policy_has_a_winner_for_each_segment_and_none_for_everyone
     out, _ = printed(catalogue("\x1b[2J"))
     lines = [line.strip() for line in out.splitlines()]
     assert lines[1] == "arm traffic impressions clicks reward mean where shown status"
+    assert lines[3] == "sku-2 0.0% 1,000 200 10,000.50 10.00 serving"
     assert lines[4] == "and 5,000 arms that were shown less, with 70,000 impressions and 900 clicks in all"
     assert lines[7:13] == [
         "segment share best arms mean 95% interval P(best)",

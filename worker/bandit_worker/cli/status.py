@@ -143,8 +143,11 @@ def _print_arms(policy: Policy) -> None:
     if any(arm.posterior.family != "beta" or arm.reward != arm.clicks for arm in arms):
         columns["reward"] = _totals([arm.reward for arm in arms])
     estimates = _estimates(arms)
-    if has_context(policy):
-        estimates = {"mean where shown": estimates["mean"]}
+    if has_context(policy):  # as observed, since a prior would outweigh the few impressions of a product
+        earned = [arm.reward / max(arm.impressions, 1) for arm in arms]
+        estimates = {
+            "mean where shown": [f"{each:,.2f}" if abs(each) >= 1 else f"{each:.4f}" for each in earned]
+        }
     columns |= estimates if policy.has_data else {name: ["-"] * len(arms) for name in estimates}
     columns["status"] = [arm.status for arm in arms]
     print_table(list(columns), *zip(*columns.values(), strict=True))

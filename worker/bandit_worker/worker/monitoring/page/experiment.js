@@ -91,7 +91,7 @@ function posteriors({ policy, has_context: hasContext }, colourOf) {
     arms.map((arm) => html("tr", { class: arm.weight > 0 ? "" : "quiet" },
       html("th", { scope: "row" }, key(colourOf(arm.arm), arm.arm),
         arm.status !== "serving" && [" ", html("span", { class: "pill" }, arm.status)]),
-      html("td", { class: "strong" }, known && value(arm.mean)),
+      html("td", { class: "strong" }, known && value(hasContext ? arm.reward / (arm.impressions || 1) : arm.mean)),
       !hasContext && [
         html("td", {}, known && arm.interval.map(value).join(" to ")),
         html("td", { class: "wide" }, known && intervalBar(arm, scale, colourOf(arm.arm))),
