@@ -15,7 +15,7 @@ from bandit_worker.client.policies import KnownPolicies, template_error
 from bandit_worker.config import Config
 from bandit_worker.config.experiment import ExperimentConfig
 from bandit_worker.core.errors import NoPolicyError, SelectionError
-from bandit_worker.core.limits import MAX_CATALOGUE, MAX_ID_LENGTH, MAX_POSITION
+from bandit_worker.core.limits import MAX_CATALOGUE, MAX_ID_LENGTH, MAX_POSITION, MAX_SLATE_PAIRS
 from bandit_worker.decision.chooser import Chooser, uniform_distribution
 from bandit_worker.decision.distribution import ActionDistribution, Slate
 from bandit_worker.decision.sketch import write_sketches
@@ -308,6 +308,11 @@ class Selector:
             count = len(distribution.arms)
             raise SelectionError(
                 f"A slate of {length} cannot be filled from the {count} arms that may be served."
+            )
+        if length and length * len(distribution.arms) > MAX_SLATE_PAIRS:
+            raise SelectionError(
+                f"A slate of {length} may be chosen from at most {MAX_SLATE_PAIRS // length:,} arms. Offer a "
+                "shortlist."
             )
         u, v = uniform_draws(unit_hash(experiment, unit, former_arm) if unit else self._entropy(16))
         return distribution.draw(length or 1, u, v)

@@ -43,6 +43,7 @@ MAX_LISTED_ACTIONS = MAX_EXCLUDED_SPANS = 100  # in one experiment
 MAX_MODEL_NUMBERS = 200_000  # a contextual policy then fits Kafka's default message size
 MAX_FEATURES = 100  # of the context and the arms together, under `contextual`
 MAX_CATALOGUE = 200_000  # arms that `contextual` remembers, and that one request may offer
+MAX_SLATE_PAIRS = MAX_ARMS * MAX_POSITION  # of a position and an eligible arm
 MAX_LISTED_ARMS = 200  # of those that are discovered, in its policy
 MAX_ARMS_COMPARED_UNASKED = 100  # with more, comparisons need `control`, `watch` or attribution by unit
 MAX_COMPARISONS = 1_000  # in one policy

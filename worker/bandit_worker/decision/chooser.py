@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from bandit_worker.core.errors import SelectionError
-from bandit_worker.core.limits import MAX_NAME_LENGTH
+from bandit_worker.core.limits import MAX_NAME_LENGTH, MAX_POSITION
 from bandit_worker.decision.distribution import ActionDistribution
 from bandit_worker.decision.encoding import Floats
 from bandit_worker.decision.propensities import Rankings, with_pins
-from bandit_worker.decision.scoring import DRAWS, SHORTLIST, Columns, Ranker, Scorer, rank_draws, top_arms
+from bandit_worker.decision.scoring import DRAWS, Columns, Ranker, Scorer, rank_draws, top_arms
 from bandit_worker.messages.policy import WITHDRAWN, ArmPolicy, ArmStatus, Policy
 
 _MOST_CACHED = 256
+_SHORTLIST, _HIGH_DRAW = 48, 2.5
 _TABLE_CELLS, _FEWEST_RANKINGS, _MOST_RANKINGS = 100_000, 64, 1024
 # Below this, the eligible arms' weights are mostly the floor, and no longer say which of them is best.
 _LEAST_INFORMATIVE_SHARE = 0.05
@@ -144,7 +145,7 @@ class Chooser:
         pins = self._pinned.intersection(names).intersection(self._names) if self._pinned else ()
         free = [name for name in names if name not in pins] if pins else names
         arms = scorer.effects.of_arms(free, eligible if isinstance(eligible, Mapping) else None)
-        shares, rank = _shortlisted(scorer, *scorer.moments(vectors, arms), abs(policy.version))
+        shares, rank = _shortlisted(scorer, *scorer.moments(vectors, arms))
         if pins:
             shares_of_pins = [self._shares[self._places[name]] if name in pins else 0 for name in names]
             is_free = np.array([name not in pins for name in names])
@@ -184,15 +185,25 @@ def _scored(scorer: Scorer, means: Floats, stds: Floats, columns: Columns, rank:
     return shares, partial(scorer.rankings, means, stds, columns, rank)
 
 
-def _shortlisted(scorer: Scorer, means: Floats, stds: Floats, seed: int) -> _Parts:
-    """For one context. The shortlist is by a high draw, so that it favours none of many equal arms."""
-    if (count := means.shape[1]) <= SHORTLIST:
+def _shortlisted(scorer: Scorer, means: Floats, stds: Floats) -> _Parts:
+    """For one context. Only those are ranked by draws that a high one could bring to the top."""
+    if (count := means.shape[1]) <= _SHORTLIST:
         return _scored(scorer, means, stds, None, rank_draws)
-    hopes = means[0] + stds[0] * np.random.default_rng(seed).uniform(2, 3, count)
-    places = np.sort(np.argpartition(-hopes, SHORTLIST)[:SHORTLIST])
-    (own, rank), shares = _scored(scorer, means[:, places], stds[:, places], None, rank_draws), 0 * means
-    shares[:, places] = own
-    return shares, lambda length: places[rank(length)]
+    # With some noise, so that it favours none of many equal arms.
+    doubts = stds[0] * (scorer.noise.take(np.arange(count), mode="wrap") / 4 - _HIGH_DRAW) - means[0]
+
+    def best(size: int) -> tuple[Any, Floats, Floats]:
+        places = np.sort(doubts.argpartition(min(size, count - 1))[:size])
+        return places, means.take(places, axis=1), stds.take(places, axis=1)
+
+    first, shares = best(_SHORTLIST), np.zeros(means.shape)
+    shares[0, first[0]] = scorer.shares(first[1], first[2], None, rank_draws)
+
+    def rank(length: int) -> Rankings:
+        places, *moments = first if 2 * length <= _SHORTLIST else best(min(2 * length, MAX_POSITION))
+        return np.asarray(places.take(scorer.rankings(moments[0], moments[1], None, rank_draws, length)))
+
+    return shares, rank
 
 
 def _beside_pins(pins: Floats, is_free: Any, shares: Floats, rank: Callable[[int], Rankings]) -> _Parts:

@@ -15,10 +15,9 @@ from bandit_worker.messages.model import CategoryFeature, ContextModel, Effect, 
 
 Indexes = NDArray[np.intp]
 Memberships = tuple[Indexes, Floats]
-"""[arm, membership] The rows of the effects that it has, and what multiplies each."""
+"""[membership, arm] The rows of the effects that it has, and what multiplies each."""
 
-_NO_FEATURES: dict[str, object] = {}
-_TEXT, _NUMBERS = frozenset({str, type(None)}), frozenset({float, int, type(None)})
+_NUMBERS = frozenset({float, int, type(None)})
 
 
 def packed(array: NDArray[Any], dtype: str = "<f4") -> str:
@@ -33,34 +32,30 @@ def term_vectors(entries: Floats, terms: Indexes) -> Floats:
     """[context, term] `terms` is [term, factor], filled up with 0, which is the entry that is always 1."""
     vectors = entries.take(terms[:, 0], axis=1)
     for factors in terms.T[1:]:
-        if len(used := np.flatnonzero(factors)):
-            vectors[:, used] *= entries.take(factors[used], axis=1)
+        if np.count_nonzero(factors):
+            vectors *= entries.take(factors, axis=1)
     return vectors
 
 
 def memberships(features: Sequence[Feature], values: Floats, own_rows: Indexes) -> Memberships:
     """From `Encoder.values`, and rows of the arms' own effect. Rows are numbered through all effects."""
-    rows: list[Any] = [0]
-    loadings: list[Any] = [1]
-    first = 1
+    count = 2 + sum(3 if each.kind == "number" and each.knots else 1 for each in features)
+    rows, loadings, at, first = np.zeros((count, len(values)), np.intp), np.ones((count, len(values))), 1, 1
     for feature, column in zip(features, values.T, strict=True):
         if isinstance(feature, CategoryFeature):
-            rows.append(first + np.where(column >= 0, column, len(feature.categories)))
-            loadings.append(1)
+            rows[at] = np.where(column >= 0, column + first, first + len(feature.categories))
         else:
-            numbers = standardised(column, feature.center, feature.scale, feature.limit or np.inf)
-            rows.append(first)
-            loadings.append(numbers)
+            rows[at] = first
+            loadings[at] = numbers = standardised(
+                column, feature.center, feature.scale, feature.limit or np.inf
+            )
             if feature.knots:
-                below, part = between_knots(numbers, feature.knots)
-                rows += [first + 1 + below, first + 2 + below]
-                loadings += [1 - part, part]
-        first += width_of(feature) + 1
-    found = np.empty((len(values), len(rows) + 1), np.intp), np.ones((len(values), len(rows) + 1))
-    for at, (row, loading) in enumerate(zip(rows, loadings, strict=True)):
-        found[0][:, at], found[1][:, at] = row, loading
-    found[0][:, -1] = first + own_rows
-    return found
+                (below, part), at = between_knots(numbers, feature.knots), at + 2
+                rows[at - 1], rows[at] = below + (first + 1), below + (first + 2)
+                loadings[at - 1], loadings[at] = 1 - part, part
+        at, first = at + 1, first + width_of(feature) + 1
+    rows[-1] = first + own_rows
+    return rows, loadings
 
 
 class Effects:
@@ -98,13 +93,12 @@ class Effects:
         """`described` has each arm's features."""
         values = np.full((len(arms), len(self._features)), np.nan)
         if described is not None and self._features:
-            tables = [described[arm] or _NO_FEATURES for arm in arms]
-            try:
-                for at, feature in enumerate(self._features):
-                    values[:, at] = self._read(feature, [each.get(feature.name) for each in tables])
-            except AttributeError:
-                raise SelectionError("`eligible` must map each arm to a mapping of its features.") from None
-        return self.of_keys(np.array(arm_keys(arms), np.int64), values)
+            tables = list(map(described.__getitem__, arms))
+            if set(map(type, tables)) != {dict}:
+                tables = list(map(_as_dict, tables))
+            for at, feature in enumerate(self._features):
+                values[:, at] = self._read(feature, list(map(dict.get, tables, repeat(feature.name))))
+        return self.of_keys(np.fromiter(arm_keys(arms), np.int64, len(arms)), values)
 
     def of_keys(self, keys: NDArray[np.int64], values: Floats) -> Memberships:
         places = self._keys.searchsorted(keys)
@@ -117,26 +111,36 @@ class Effects:
 
     def moments_of_terms(self, vectors: Floats, arms: Memberships) -> tuple[Floats, Floats]:
         vectors, (rows, loadings) = vectors[:, 1:], arms
-        slopes_of, moments = self._slopes_of[rows], []
-        for intercepts, slopes in zip(self._intercepts, self._slopes, strict=True):
-            sloped = np.einsum("cam,am->ca", (vectors @ slopes).take(slopes_of, axis=1), loadings)
-            moments.append(sloped + np.einsum("am,am->a", intercepts[rows], loadings))
+        slopes_of, intercepts, moments = self._slopes_of.take(rows), self._intercepts.take(rows, axis=1), []
+        for own, slopes in zip(intercepts, self._slopes, strict=True):
+            parts = (vectors @ slopes).take(slopes_of, axis=1)
+            parts += own
+            parts *= loadings
+            moments.append(parts.sum(axis=1))
             vectors, loadings = vectors * vectors, loadings * loadings
         return moments[0], np.sqrt(moments[1])
 
     def _read(self, feature: Feature, values: list[Any]) -> Any:
         """As `Encoder.values`, without a Python call for each arm where the values are plain."""
-        kinds = set(map(type, values))
         if (categories := self._categories.get(feature.name)) is None:
-            numbers = np.array(values if kinds <= _NUMBERS else list(map(as_number, values)), np.float64)
-            return np.where(np.isinf(numbers), np.nan, numbers)
-        if not kinds <= _TEXT and not kinds <= {int}:  # to a set, 1 and True are the same
+            if not _NUMBERS.issuperset(map(type, values)):
+                values = list(map(as_number, values))
+            numbers = np.array(values, np.float64)
+            numbers[np.isinf(numbers)] = np.nan
+            return numbers
+        try:
+            indexes = np.fromiter(map(categories.exact.get, values, repeat(np.nan)), np.float64, len(values))
+        except TypeError:  # a list, which is no category
             return list(map(categories.index, values))
-        found = list(map(categories.exact.get, values, repeat(None)))
-        if None in found:
-            others = {value: categories.index(value) for value in set(values).difference(categories.exact)}
-            return list(map(others.get, values, found))
-        return found
+        for at in np.isnan(indexes).nonzero()[0].tolist():
+            indexes[at] = categories.index(values[at])
+        return indexes
+
+
+def _as_dict(features: object) -> dict[str, object]:
+    if features is not None and not isinstance(features, Mapping):
+        raise SelectionError("`eligible` must map each arm to a mapping of its features.")
+    return dict(features or {})
 
 
 def _slopes(effect: Effect, terms: int) -> NDArray[Any]:

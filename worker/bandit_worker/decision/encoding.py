@@ -21,10 +21,10 @@ def width_of(feature: Feature) -> int:
 
 def standardised(numbers: Floats, center: Any, scale: Any, limit: Any) -> Floats:
     """A missing one is 0."""
-    numbers = (numbers - center) / scale
-    numbers[numbers != numbers] = 0
-    np.minimum(np.maximum(numbers, -limit, out=numbers), limit, out=numbers)
-    return numbers
+    scaled: Floats = (numbers - center) / scale
+    scaled[scaled != scaled] = 0
+    np.minimum(np.maximum(scaled, -limit, out=scaled), limit, out=scaled)
+    return scaled
 
 
 def between_knots(numbers: Floats, knots: Sequence[float]) -> tuple[NDArray[np.intp], Floats]:

@@ -13,8 +13,6 @@ from bandit_worker.decision.propensities import Rankings, greedy_shares, thompso
 from bandit_worker.messages.model import ContextModel
 
 DRAWS = 128
-SHORTLIST = MAX_POSITION
-"""Of more arms than this in one request, only so many are ranked by draws."""
 TIE_BREAK = 1e-9
 _LONGEST_SELECTION_SORT = 40
 
@@ -85,7 +83,7 @@ class Scorer:
         self.is_greedy = not self._spread
         # A fixed table of draws makes an arm's share of the wins its exact probability of being chosen.
         self.noise = np.random.default_rng(seed).standard_normal(
-            (DRAWS, max(arms, SHORTLIST if effects else 0))
+            (DRAWS, max(arms, MAX_POSITION if effects else 0))
         )
 
     def moments(self, vectors: Floats, arms: Memberships | None = None) -> tuple[Floats, Floats]:

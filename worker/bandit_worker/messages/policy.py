@@ -301,8 +301,9 @@ class Policy(Versioned):
     def warnings(self) -> list[str]:
         found = [
             f"{self.experiment!r} cannot use the feature {each.name!r} in {each.unusable_share:.0%} of "
-            f"recent impressions. So far {each.absent:,} lacked it, and {each.unknown:,} had a category "
-            "that is not listed. `bandit-worker check` shows what the events hold."
+            f"recent impressions. So far {each.absent:,} lacked it"
+            + f", and {each.unknown:,} had a category that is not listed" * bool(each.unknown)
+            + ". `bandit-worker check` shows what the events hold."
             for each in self.features
             if each.unusable_share > 0.5
         ]

@@ -14,7 +14,7 @@ from bandit_worker.columns.kernel import Bools, Floats, Ints, kernel
 _DRAWS, _MOST_GROUPS, _GROUP_PAIRS = 48, 16, 2048
 # The posterior takes its prior variances as known. The regret that its variance adds shares their error.
 _PRIOR_VARIANCE_ERROR = 0.5
-_ROWS_AVERAGED = 128
+_ROWS_AVERAGED, _ERRORS = 128, 10_007
 
 
 Draws = Callable[[slice, int, int], Floats]
@@ -45,9 +45,13 @@ def draws_of_regression(vectors: Floats, posterior: RegressionPosterior) -> Draw
 
 
 def draws_of_scores(means: Floats, stds: Floats, rows: slice, group: int, groups: int) -> Floats:
-    """From [row, arm] moments. An arm's error is taken to be the same in all rows."""
-    noise = _noise(means.shape[1], 1, groups * (_DRAWS // groups))[:, 0, group::groups].T
-    return np.asarray(means[rows, None] + stds[rows, None] * np.vstack([0 * noise[:1], noise]))
+    """From [row, arm] moments. An arm's error is taken to be the same wherever the winner is."""
+    means, stds, arms = means[rows], stds[rows], means.shape[1]
+    noise = _noise(_ERRORS, 1, groups * (_DRAWS // groups))[:, 0, group::groups]
+    errors = np.hstack([0 * noise[:, :1], noise])[
+        (np.arange(arms) + arms * means.argmax(axis=1)[:, None]) % _ERRORS
+    ]
+    return np.asarray(means[:, None] + stds[:, None] * errors.transpose(0, 2, 1))
 
 
 def expected_gaps(

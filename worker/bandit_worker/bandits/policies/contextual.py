@@ -24,13 +24,24 @@ from bandit_worker.decision.scoring import DRAWS, Scorer, regression_moments
 from bandit_worker.messages.model import ArmModel, ContextModel, Feature
 from bandit_worker.messages.policy import Segment, SegmentRate
 
-EFFECTS_EXPLORATION, EFFECTS_OPTIMISM = 0.35, 0.7
+_OPTIMISM, _LEAST_OPTIMISM, _MOST_OPTIMISM = 0.28, 0.6, 2.2
+_SPREAD, _FEW_ARMS = 0.35, 64
 _EXPLORATION = {"ucb": 1.0, "thompson": 0.5}
 _COEFFICIENT_DIGITS, _FACTOR_DIGITS = 10, 5
 _MOST_EXACT_NUMBERS = 60_000
 MOST_CONTEXTS = 1024
 _MOST_PAIRS, _MOST_DRAWS, _RATES_IN_SEGMENT = 50_000, 1000, 5
 _LEAST_SHARE = 1e-9  # a weight of 0 would mean that the arm may not be served
+
+
+def exploration_for(information: float, arms: int) -> tuple[float, float]:
+    """The optimism of `contextual`, and the spread of its draws, in standard deviations.
+
+    Optimism grows with the data for each parameter, so that no arm's bad luck lasts (after Lai, 1987).
+    Among many arms, less noise is enough to spread the traffic.
+    """
+    optimism = float(np.clip(_OPTIMISM * np.log1p(information), _LEAST_OPTIMISM, _MOST_OPTIMISM))
+    return optimism, _SPREAD * (_FEW_ARMS / max(arms, _FEW_ARMS)) ** 0.2
 
 
 def _rounded(rows: Floats, digits: int) -> list[list[float]]:
@@ -55,6 +66,7 @@ class ContextualPolicy(BasePolicy):
         """`recent` are the values of some contexts, and `unit` the reward that a score of 1 is."""
         self._settings, self._features, self._unit = settings, features, unit
         self._recent = recent if len(recent) else np.full((1, len(features)), np.nan)
+        self._is_telling = [True] * len(features)
         self.model: ContextModel | None = None
         """Of the arms that it was last asked to share among."""
 
@@ -70,7 +82,7 @@ class ContextualPolicy(BasePolicy):
             self._unit * predict(means + z * stds, self._settings.is_logistic) for z in (-1.96, 0, 1.96)
         )
         segments = []
-        for when, rows in find_segments(self._features, values, rates):
+        for when, rows in find_segments(self._features, np.where(self._is_telling, values, np.nan), rates):
             least, mean, most = (each[rows].mean(axis=0) for each in (low, rates, high))
             best = np.argsort(-mean, kind="stable")
             p_best = _win_shares(mean[None], (most - least)[None] / (2 * 1.96), _MOST_PAIRS // 10)
@@ -95,11 +107,13 @@ class EffectsPolicy(ContextualPolicy):
         model: ContextModel,
         recent: Floats,
         unit: float,
+        effects: list[list[str]],
         arm_values: Callable[[Ints], Floats],
     ) -> None:
         """`arm_values` gives the last known features of the arms that have these keys."""
         super().__init__(settings, model.features, recent, unit)
         self._model, self._effects, self._arm_values = model, Effects(model), arm_values
+        self._is_telling = [any(each.name in names for names in effects) for each in model.features]
 
     def shares(self, arms: CandidateArms) -> Floats:
         self.model = model = self._model.model_copy(update={"pinned": list(self._settings.pinned)})

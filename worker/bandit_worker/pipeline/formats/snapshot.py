@@ -135,6 +135,12 @@ class WarmStart(msgspec.Struct):
     examination: Floats
 
 
+class Progress(msgspec.Struct, array_like=True):
+    impressions: int
+    clicks: int
+    clock: int
+
+
 class EffectsFit(msgspec.Struct):
     model: str
     """As JSON."""
@@ -148,11 +154,12 @@ class EffectsFit(msgspec.Struct):
     gaps: Floats
     """[time, the traffic's regret or an even split's, row] for one impression, evenly over all."""
     gap_variances: Floats
-    impressions: int
-    time: int
-    searched_impressions: int
+    fitted: Progress
+    searched: Progress
     """When the terms and the regret were last revised."""
-    searched_time: int
+    last_time: int
+    is_whole: bool
+    """False if it was made in a backlog."""
 
 
 class EffectsState(msgspec.Struct):
@@ -171,10 +178,10 @@ class EffectsState(msgspec.Struct):
     changes: list[tuple[int, float]] = []
     """Each time, and the share of their weight that the rows before it keep."""
     impressions: int = 0
+    clicks: int = 0
     now: int = 0
     ageing: int = 0
     """The totals' epochs are as wide as they would be this much later."""
-    has_news: bool = False
     fit: EffectsFit | None = None
 
 

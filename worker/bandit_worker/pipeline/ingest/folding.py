@@ -55,7 +55,7 @@ def write_folded(data: Bytes, start: int, end: int, folds: Table, out: Bytes) ->
         if byte >= _ASCII or (byte <= _SPACE and not written):
             break
         out[written] = byte | _SPACE if ord("A") <= byte <= ord("Z") else byte
-        written += 1
+        written += 1  # noqa: SIM113, since the loop may end before it
         kept = written if byte > _SPACE else kept
     start, written = start + kept, kept
     while start < end and kept <= len(out):

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from functools import cached_property, partial
 
 import numpy as np
+from msgspec.structs import replace
 from pydantic import TypeAdapter
 
 from bandit_worker.bandits.diagnostics.gain import estimate_gain
@@ -26,7 +27,8 @@ from bandit_worker.pipeline.learn import comparisons, lifecycle
 from bandit_worker.pipeline.learn.catalogue import other_arms
 from bandit_worker.pipeline.learn.context_model import ContextLearner
 from bandit_worker.pipeline.learn.delay import DelayDistribution
-from bandit_worker.pipeline.learn.effects import learner as effects
+from bandit_worker.pipeline.learn.effects.learner import policy_of
+from bandit_worker.pipeline.learn.effects.regret import regrets_of
 from bandit_worker.pipeline.learn.experiment import Experiment
 from bandit_worker.pipeline.learn.history import by_position, is_never_negative
 from bandit_worker.pipeline.learn.reporting import ReportDraft, jump_of, recent_parts, report_of
@@ -75,10 +77,11 @@ class Assessment:
             model = fit.encoder, fit.posterior, settings.is_logistic, fit.examination
             self._context_regrets = partial(Reservoir(context).regrets, *model, offered, delays.shown)
         elif state.effects:
-            found = experiment.effects_learner(self._capped, delays).current()
-            policy, self._effects = effects.policy_of(found, settings), found.effects
+            # On a copy, since the state must not depend on when policies were published.
+            found = state.effects.fit or experiment.fit_effects(replace(state.effects), self._capped, delays)
+            policy, self._effects = policy_of(found, settings), found.effects
             self._examination = found.start.examination[:positions] / found.start.examination[0]
-            self._context_regrets = partial(effects.regrets_of, found, delays.shown)
+            self._context_regrets = partial(regrets_of, found, delays.shown)
         else:
             self._examination = self._fit_examination()
         assert policy is not None

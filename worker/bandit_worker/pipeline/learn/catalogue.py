@@ -4,11 +4,13 @@ Every arm's exact totals are kept here, so that an arm brings them along when it
 """
 
 from itertools import compress, repeat
+from operator import is_
 from typing import Self
 
 import numpy as np
 
 from bandit_worker.columns.kernel import Bools, Floats, Ints, Table, concatenate
+from bandit_worker.columns.numbering import places_among
 from bandit_worker.core.limits import MAX_CATALOGUE, MAX_LISTED_ARMS
 from bandit_worker.core.units import HOUR, NEVER
 from bandit_worker.messages.policy import OtherArms
@@ -16,7 +18,7 @@ from bandit_worker.pipeline.formats.snapshot import ARM, CatalogueState, Experim
 from bandit_worker.pipeline.learn import history
 from bandit_worker.pipeline.learn.arm_totals import add_totals, set_keys
 from bandit_worker.pipeline.learn.cells import Cells
-from bandit_worker.pipeline.learn.lifecycle import OTHERS, OTHERS_KEY, UNSEEN_ARM, among
+from bandit_worker.pipeline.learn.lifecycle import OTHERS, OTHERS_KEY, UNSEEN_ARM
 
 _TOTALS = ("impressions", "clicks", "reward", "crossovers", "discounted_impressions", "discounted_reward")
 _KEPT_WHEN_FULL, _INCUMBENCY = 0.8, 1.5
@@ -45,32 +47,34 @@ class Catalogue:
         names = list(compress(experiment.names, is_arm))
         return cls(CatalogueState(names, experiment.arms[is_arm], np.full(len(names), NEVER)))
 
-    def add(self, cells: Cells, listed: list[str], is_named: Bools, now: int) -> tuple[Bools, list[str]]:
-        """Counts the cells. Returns which of the listed arms stay so, and those that join them."""
-        names = list(dict.fromkeys([*cells.names, *filter(None, listed)]))
-        places = self._find(names, now)
-        arms, own, is_goal = self.state.arms, places[: len(cells.names)], cells.clicks["is_watched"] == 0
+    def add(
+        self, cells: Cells, listed: list[str], is_named: Bools, now: int
+    ) -> tuple[Bools, list[str], Ints]:
+        """Counts them. Returns which listed arms stay, those that join them, and the cells' places."""
+        places = self._find([*cells.names, *filter(None, listed)], now)
+        own, held = np.split(places, [len(cells.names)])
+        arms, is_goal = self.state.arms, cells.clicks["is_watched"] == 0
         set_keys(arms, own, cells.keys)
         clicks = cells.clicks[is_goal], own[cells.click_arms[is_goal]]
         add_totals(arms, cells.impressions, own[cells.impression_arms], *clicks)
 
-        is_listed = among(names, listed)
-        scores = prominence(arms.take(places), now) * np.where(is_listed, _INCUMBENCY, 1)
-        scores[among(names, list(compress(listed, is_named)))] = np.inf
-        is_chosen = np.zeros(len(names), np.bool_)
-        is_chosen[np.argsort(-scores, kind="stable")[:MAX_LISTED_ARMS]] = True
-        is_chosen = is_chosen & (scores > 0) | np.isinf(scores)
+        others = listed.index(OTHERS)
+        places = np.append(held, own[places_among(held, own) < 0])
+        scores = prominence(arms.take(places), now)
+        scores[: len(held)] = np.where(np.delete(is_named, others), np.inf, _INCUMBENCY * scores[: len(held)])
+        is_chosen = np.isinf(scores)
+        is_chosen[np.argsort(-scores, kind="stable")[: min(MAX_LISTED_ARMS, np.count_nonzero(scores))]] = True
         self.state.pooled_until[places[~is_chosen]] = arms["last_seen"][places[~is_chosen]]
-        keep = among(listed, [OTHERS, *compress(names, is_chosen)])
-        return keep, list(compress(names, is_chosen & ~is_listed))
+        joining = places[len(held) :][is_chosen[len(held) :]].tolist()
+        return np.insert(is_chosen[: len(held)], others, True), [self.state.names[at] for at in joining], own
 
-    def columns(self, listed: list[str], cells: Cells) -> tuple[Ints, Ints, Ints]:
+    def columns(self, listed: list[str], cells: Cells, places: Ints) -> tuple[Ints, Ints, Ints]:
         """Of the cells' arms, impressions and clicks. A click goes to where its impression is."""
-        known = {name: column for column, name in enumerate(listed)}
-        columns = np.array(list(map(known.get, cells.names, repeat(known[OTHERS]))), np.int64)
-        until = self.state.pooled_until[list(map(self._places.__getitem__, cells.names))]
+        others, until = listed.index(OTHERS), self.state.pooled_until[places]
+        columns = places_among(np.array([self._places.get(name, -1) for name in listed]), places)
+        columns[columns < 0] = others
         shown, clicked = (
-            np.where(rows["bucket"] << rows["level"] <= until[arms], known[OTHERS], columns[arms])
+            np.where(rows["bucket"] << rows["level"] <= until[arms], others, columns[arms])
             for rows, arms in ((cells.impressions, cells.impression_arms), (cells.clicks, cells.click_arms))
         )
         return columns, shown, clicked
@@ -105,7 +109,7 @@ class Catalogue:
                 keep = np.zeros(len(scores), np.bool_)
                 keep[np.argsort(-scores, kind="stable")[: int(_KEPT_WHEN_FULL * MAX_CATALOGUE)]] = True
                 self._keep(keep | np.isinf(scores))
-            new = [name for name in names if name not in self._places]
+            new = list(dict.fromkeys(compress(names, map(is_, found, repeat(None)))))
             self._places.update(zip(new, range(len(state.names), len(state.names) + len(new)), strict=True))
             state.names += new
             state.arms = concatenate([state.arms, UNSEEN_ARM.repeat(len(new))], ARM)

@@ -1,8 +1,9 @@
 """Groups evidence by experiment."""
 
 from collections.abc import Iterator
-from itertools import chain, pairwise
-from typing import NamedTuple
+from itertools import pairwise, repeat
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,21 +37,19 @@ def cells_by_experiment(
     numbering = Numbering()
     numbers = [numbering.number(table["arm"]) for table in (clicks, impressions, samples.rows)]
     keys = numbering.keys
-    if not all(map(arm_names.__contains__, keys.tolist())):
+    names: list[Any] = list(map(arm_names.get, keys.tolist()))
+    if not all(names):
         for evidence in inbox:
             if not all(map(arm_names.__contains__, evidence.names.keys.tolist())):
                 arm_names |= evidence.names.decode()
-
-    names = [arm_names.get(key, (None, "")) for key in keys.tolist()]
-    members: dict[str | None, list[int]] = {experiment: [] for experiment, _ in names}
-    for index in np.argsort(keys).tolist():  # so that the order of new arms does not depend on the events'
-        members[names[index][0]].append(index)
-    grouped, sizes = (
-        np.fromiter(chain(*members.values()), np.int64),
-        np.fromiter(map(len, members.values()), int),
-    )
-    group, place = np.empty((2, len(keys)), np.int64)
-    group[grouped] = np.arange(len(members)).repeat(sizes)
+        names = list(map(arm_names.get, keys.tolist(), repeat((None, ""))))
+    # With no Python step for each arm, of which a catalogue has many.
+    experiments, arms = (list(map(itemgetter(part), names)) for part in (0, 1))
+    members = {experiment: number for number, experiment in enumerate(dict.fromkeys(experiments))}
+    group = np.fromiter(map(members.__getitem__, experiments), np.int64, len(keys))
+    grouped = np.lexsort((keys, group))  # so that the order of new arms does not depend on the events'
+    sizes = np.bincount(group, minlength=len(members))
+    place = np.empty(len(keys), np.int64)
     place[grouped] = np.arange(len(keys)) - (sizes.cumsum() - sizes).repeat(sizes)
 
     def parts(arms: Ints) -> Iterator[tuple[Ints | slice, Ints]]:
@@ -64,12 +63,14 @@ def cells_by_experiment(
         for start, end in pairwise([0, *ends]):
             yield order[start:end], places[start:end]
 
-    for (experiment, indexes), clicked, shown, sampled in zip(
-        members.items(), *map(parts, numbers), strict=True
+    spans = pairwise([0, *sizes.cumsum().tolist()])
+    for experiment, (start, end), clicked, shown, sampled in zip(
+        members, spans, *map(parts, numbers), strict=True
     ):
+        indexes = grouped[start:end]
         if len((own := samples).rows):
             own = samples.take(sampled[0])
             own.rows = own.rows.copy()
             own.rows["arm"] = sampled[1]
         tables = (take_rows(impressions, shown[0]), shown[1], take_rows(clicks, clicked[0]), clicked[1])
-        yield experiment, Cells(keys[indexes], [names[index][1] for index in indexes], *tables, own)
+        yield experiment, Cells(keys[indexes], list(map(arms.__getitem__, indexes.tolist())), *tables, own)

@@ -17,7 +17,7 @@ from bandit_worker.core.units import FOREVER, NEVER, micros, to_datetime
 from bandit_worker.pipeline.formats.categories import Spellings
 from bandit_worker.pipeline.formats.evidence import Samples, is_earned_under
 from bandit_worker.pipeline.formats.shuffle import KEPT, reward_code
-from bandit_worker.pipeline.formats.snapshot import ARM, ExperimentState, Stop
+from bandit_worker.pipeline.formats.snapshot import ARM, EffectsFit, EffectsState, ExperimentState, Stop
 from bandit_worker.pipeline.learn import comparisons, context_model, exclusion, guardrails, history, lifecycle
 from bandit_worker.pipeline.learn.arm_totals import add_totals, counted_events, set_keys, total_events
 from bandit_worker.pipeline.learn.capping import Capped, apply_cap
@@ -26,8 +26,7 @@ from bandit_worker.pipeline.learn.cells import Cells
 from bandit_worker.pipeline.learn.clocks import EventClocks
 from bandit_worker.pipeline.learn.context_model import ContextLearner
 from bandit_worker.pipeline.learn.delay import DelayDistribution
-from bandit_worker.pipeline.learn.effects import learner as effects
-from bandit_worker.pipeline.learn.effects.learner import EffectsLearner
+from bandit_worker.pipeline.learn.effects import intake, learner, schedule
 from bandit_worker.pipeline.learn.epochs import extents, settled_time
 from bandit_worker.pipeline.learn.samples import capped_rewards, new_sample_state, usable_samples
 
@@ -90,7 +89,7 @@ class Experiment:
             assert state.samples
             state.samples.layouts[settings.features_key] = settings.model_features
         if state.effects:
-            effects.forget(state.effects, settings, *span)
+            intake.forget(state.effects, settings, *span)
         state.stops = {}  # those that the rest bears out are made again at the next tick
         self._lifts.clear()
         self._update_statuses(now)
@@ -167,8 +166,7 @@ class Experiment:
         """Returns how many events found no room in the totals, and the samples for `learn_contexts`."""
         now, untracked = clocks.now, 0
         if catalogue := self._catalogue_for(cells):
-            self._list_prominent(catalogue, cells, now)
-            columns, shown, clicked = catalogue.columns(self.state.names, cells)
+            columns, shown, clicked = self._list_prominent(catalogue, cells, now)
         else:
             columns, untracked = self._make_room(cells, spare_arms)
             shown, clicked = columns[cells.impression_arms], columns[cells.click_arms]
@@ -227,7 +225,7 @@ class Experiment:
             state.context = state.effects = state.samples = None
         elif is_afresh or model is None or model.model_key != settings.model_key:
             state.context = None if settings.discovers else context_model.new_state(settings, len(self))
-            state.effects = effects.new_state(settings) if settings.discovers else None
+            state.effects = intake.new_state(settings) if settings.discovers else None
             state.samples = new_sample_state(settings, since=FOREVER)
         elif state.samples is None:
             state.samples = new_sample_state(settings, since=NEVER)
@@ -252,31 +250,36 @@ class Experiment:
             now = settled_time(
                 extents(state.history.epochs)[1], history.impressions_by_epoch(state.history), now
             )
-            effects.add(state.effects, settings, usable, keys, self._caps_by_key(capped), spellings, now)
+            intake.add(state.effects, settings, usable, keys, self._caps_by_key(capped), spellings, now)
+
+    @property
+    def awaits_refit(self) -> bool:
+        state, settings = self.state.effects, self.settings
+        return bool(
+            state and settings and not schedule.is_at_rest(state, micros(settings.attribution_window))
+        )
 
     def refit(self, clocks: comparisons.Clocks, is_backlog: bool) -> bool:
         """Fit the model of `contextual` again, if that is due."""
-        state, settings = self.state, self.settings
-        if not (settings and state.effects and effects.is_refit_due(state.effects, is_backlog)):
+        state, settings = self.state.effects, self.settings
+        if not (
+            settings and state and schedule.is_refit_due(state, clock := clocks(settings.goal), is_backlog)
+        ):
             return False
         capped = self.capped()
-        self.effects_learner(
-            capped, DelayDistribution(capped.history, settings, clocks(settings.goal))
-        ).refit(is_backlog)
+        state.fit = self.fit_effects(
+            state, capped, DelayDistribution(capped.history, settings, clock), is_backlog
+        )
         return True
 
-    def effects_learner(self, capped: Capped, delays: DelayDistribution) -> EffectsLearner:
-        state, settings = self.state, self.settings
-        assert settings
-        assert state.effects
-        listed = lifecycle.while_offered(state.arms, settings)
-        listed["key"] = arm_keys(state.names)
-        return EffectsLearner(
-            state.effects,
-            settings,
-            delays,
-            listed[state.arms["key"] != lifecycle.OTHERS_KEY],
-            self._caps_by_key(capped),
+    def fit_effects(
+        self, state: EffectsState, capped: Capped, delays: DelayDistribution, is_backlog: bool = False
+    ) -> EffectsFit:
+        assert self.settings
+        listed = lifecycle.while_offered(self.state.arms, self.settings)
+        is_arm, listed["key"] = listed["key"] != lifecycle.OTHERS_KEY, arm_keys(self.state.names)
+        return learner.refit(
+            state, self.settings, delays, listed[is_arm], self._caps_by_key(capped), is_backlog
         )
 
     def named_keys(self) -> Iterator[tuple[int, str]]:
@@ -306,12 +309,13 @@ class Experiment:
             state.catalogue = self._catalogue.state
         return self._catalogue
 
-    def _list_prominent(self, catalogue: Catalogue, cells: Cells, now: int) -> None:
+    def _list_prominent(self, catalogue: Catalogue, cells: Cells, now: int) -> tuple[Ints, Ints, Ints]:
         state = self.state
         named = (*(lifecycle.known_arms(self.settings) if self.settings else ()), *state.stops)
-        keep, newcomers = catalogue.add(cells, state.names, lifecycle.among(state.names, named), now)
+        keep, newcomers, places = catalogue.add(cells, state.names, lifecycle.among(state.names, named), now)
         self._keep_arms(keep)
         self._add_arms(newcomers)
+        return catalogue.columns(state.names, cells, places)
 
     def _start(self) -> int:
         """The first impression's time, unless that is far before the others'. FOREVER if there is none."""

@@ -109,7 +109,7 @@ class Learner:
         self._failures = self.experiments.failures
         self.observer: Callable[[str, Cells], None] | None = None
         """Is shown each experiment's evidence as it is learned."""
-        self._unfitted = {name for name, each in self.experiments.items() if each.state.effects}
+        self._unfitted = set[str]()
         self._index_arms()
         self._apply_settings()
         self.changed.update(filter(is_template, self.configured.experiments))
@@ -289,11 +289,11 @@ class Learner:
     def _refit(self) -> None:
         """Only at ticks, which are in the log, so that every worker has the same models."""
         for name in sorted(self._unfitted):
-            if (experiment := self.experiments.get(name)) and experiment.state.effects:
+            if (experiment := self.experiments.get(name)) and experiment.awaits_refit:
                 refit = partial(experiment.refit, self._clocks.of, not self.is_input_complete)
                 if self.fitter.in_isolation(name, refit):
                     self.clicked[name] = None
-                if not self.is_input_complete:
+                if name not in self._failures:  # or it waits for new evidence
                     continue
             self._unfitted.remove(name)
 
@@ -312,6 +312,7 @@ class Learner:
         if changed := self.experiments.configure(self._state.configured.experiments):
             self.changed.update(changed)
             self.has_news = True
+        self._unfitted.update(changed)
         for name in changed:
             if self.experiments[name].settings:
                 self.endings.withdraw(name, self.experiments[name])

@@ -6,13 +6,14 @@ import numpy as np
 from scipy import special
 
 from bandit_worker.bandits.models.effects.design import Design
+from bandit_worker.bandits.models.effects.fitting import Outcomes
 from bandit_worker.bandits.models.effects.shrinkage import SLAB, log_evidence
 from bandit_worker.columns.kernel import Bools, Floats, Ints
 
 _LOG_ODDS = 9.0
 _FEWEST_ROWS = 64
-_KEPT, _KEPT_AFTER_FALL = 0.15, 0.03
-_FEWEST_PERIODS, _USUAL_SWING, _SURPRISE = 5, 0.08, 4.0
+_LEAST_KEPT, _MOST_KEPT = 0.02, 0.15
+_FEWEST_EPOCHS, _USUAL_SWING, _SURPRISE, _LEAST_FALL = 5, 0.08, 4.0, 0.15
 
 
 class Change(NamedTuple):
@@ -50,21 +51,35 @@ def find_change(design: Design, residuals: Floats, weights: Floats, is_tested: B
         together = evidence[:, (kinds == kind)[used] & is_intercept[used]].sum(axis=1)
         tests.append(special.logsumexp(together, axis=1, b=SLAB))
     odds = np.max(tests, axis=0)
-    return Change(int(starts[1 + odds.argmax()]), _KEPT) if odds.max() > _LOG_ODDS else None
+    if odds.max() <= _LOG_ODDS:
+        return None
+    row = int(starts[1 + odds.argmax()])
+    # Or the past would go on outweighing the rows that contradict it.
+    return Change(row, float(np.clip(weights[row:].sum() / weights[:row].sum() / 4, _LEAST_KEPT, _MOST_KEPT)))
 
 
-def find_fall(levels: Floats, information: Floats, firsts: Ints, since: int) -> Change | None:
-    """A fall of the level in the newest periods, far beyond its usual swings, after the row `since`.
+def find_fall(
+    levels: Floats, information: Floats, firsts: Ints, since: int, outcomes: Outcomes
+) -> Change | None:
+    """A fall of the level in the newest epochs, far beyond its usual swings, after the row `since`.
 
     Where each visitor gets the favourite, that cannot be told from a fall of the favourites alone.
     """
-    best, least = None, -_SURPRISE
-    for at in range(_FEWEST_PERIODS, len(levels)):
-        if firsts[at - 1] >= since and (newer := information[at:].sum()) > 0:
-            weights = 1 / (1 / (information[:at] + 1e-9) + _USUAL_SWING**2)
-            usual = np.average(levels[:at], weights=weights)
-            swing = np.average((levels[:at] - usual) ** 2, weights=weights) + _USUAL_SWING**2
-            score = (information[at:] @ levels[at:] / newer - usual) / np.sqrt(swing + 1 / newer)
-            if score < least:
-                best, least = Change(int(firsts[at]), _KEPT_AFTER_FALL), score
-    return best
+    weights = 1 / (1 / (information + 1e-9) + _USUAL_SWING**2)
+    total, first, second = np.cumsum([weights, weights * levels, weights * levels**2], axis=1)[:, :-1]
+    newer, sums = np.cumsum([information[::-1], (information * levels)[::-1]], axis=1)[:, -2::-1] + 1e-300
+    usual = first / total
+    scores = (sums / newer - usual) / np.sqrt(second / total - usual**2 + _USUAL_SWING**2 + 1 / newer)
+    is_possible = (np.arange(len(scores)) + 1 >= _FEWEST_EPOCHS) & (firsts[:-1] >= since)
+    is_possible &= firsts[1:] + _FEWEST_ROWS <= len(outcomes.rewards)
+    if not (is_possible & (scores < -_SURPRISE)).any():
+        return None
+    row = int(firsts[1 + np.where(is_possible, scores, 0).argmin()])
+    # Near a rate of 1, a great change in the log-odds is none in the reward.
+    before, after = (
+        outcomes.weights[rows]
+        @ outcomes.rewards[rows]
+        / (outcomes.weights[rows] @ outcomes.shares[rows] + 1e-300)
+        for rows in (np.s_[row // 2 : row], np.s_[row:])
+    )
+    return Change(row, _LEAST_KEPT) if after < before - _LEAST_FALL * abs(before) else None

@@ -5,8 +5,6 @@ import numpy as np
 from bandit_worker.bandits.models.effects.design import Design
 from bandit_worker.columns.kernel import Floats, Ints
 
-# The tests leave out what a term shares with those in the model, and so overstate what it costs.
-_COST_COUNTED = 0.5
 _SIZES = np.array([0.2, 0.8]) ** 2
 _MOST_CELLS = 1 << 20
 
@@ -31,6 +29,8 @@ def _by_kind(kinds: Ints, shifts: Floats, precisions: Floats) -> Floats:
     tests = []
     for size in _SIZES:
         widened = precisions * size + 1
-        evidence = (shifts**2 * size / widened - _COST_COUNTED * np.log(widened)) / 2
+        # The test leaves out what a term shares with the model's, and so would overstate its cost. This
+        # is halfway down to what noise alone would gain.
+        evidence = (shifts**2 * size / widened - (np.log(widened) + 1 - 1 / widened) / 2) / 2
         tests += [evidence[kinds == kind].sum(axis=0) for kind in np.unique(kinds)]
     return np.array(tests)

@@ -1,6 +1,6 @@
 """Each arm's own intercept from its exact totals, once the sample no longer has every impression."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -10,8 +10,14 @@ from bandit_worker.bandits.models.effects.design import Design
 from bandit_worker.bandits.models.effects.fitting import Outcomes
 from bandit_worker.bandits.models.regression import predict
 from bandit_worker.columns.kernel import Floats, Ints
+from bandit_worker.columns.numbering import places_among
+from bandit_worker.decision.effects import Effects
+from bandit_worker.messages.model import ContextModel
+from bandit_worker.pipeline.learn.effects.refit import Refit
+from bandit_worker.pipeline.learn.effects.training import Training
 
 _OWN, _EPOCH = 1, 2
+_MEMORY_REWARDS, _MEMORY_SHARE = 500, 1 / 3
 
 
 class OwnTerms(NamedTuple):
@@ -23,7 +29,47 @@ class OwnTerms(NamedTuple):
     prior_variance: float
 
 
-def usual_scores(
+def exact_own_terms(
+    refit: Refit, training: Training, sampled: OwnTerms, scores: Floats, model: ContextModel
+) -> OwnTerms:
+    """The sample's arms first. The rows' `scores`, and the `model`, are without own intercepts."""
+    known, rows, table, effects = training.known, training.rows, training.state.totals, Effects(model)
+    keys, mean_terms = known.rows["arm"].copy(), refit.design.vectors.mean(axis=0, keepdims=True)
+    guesses = effects.moments_of_terms(mean_terms, effects.of_keys(keys, known.values))[0][0]
+    first = places_among(keys, sampled.keys)
+    places, counts = first[refit.groups.own_rows], training.discounts(rows["time"]) / rows["chance"]
+    own = places[places >= 0], scores[places >= 0], counts[places >= 0]
+    usual, errors = _usual_scores(*own, guesses, training.settings.is_logistic)
+
+    arms, means = places_among(keys, table["arm"]), np.zeros(len(keys) + 1)
+    means[first] = sampled.means
+    outcomes = _outcomes(training, arms)._replace(offsets=usual[arms])
+    swing = float(refit.variances[refit.groups.epoch_kind, 0])
+    epochs = np.unique(table["start"], return_inverse=True)[1]
+    exact = _fit(keys, arms, epochs, outcomes, errors, sampled._replace(means=means[:-1]), swing)
+    rest = np.setdiff1d(np.arange(len(keys)), first)
+    columns: list[Any] = [
+        np.append(np.where(first >= 0, each[first], fallback), each[rest])
+        for each, fallback in zip(exact[:3], sampled[:3], strict=True)
+    ]
+    return OwnTerms(columns[0], columns[1], columns[2], exact.prior_variance)
+
+
+def _outcomes(training: Training, arms: Ints) -> Outcomes:
+    """Of the totals. A product goes out of fashion by itself, so its past fades with its own traffic."""
+    table, rows = training.state.totals, training.rows
+    impressions = table["impressions"].clip(0)
+    ends = impressions.cumsum()
+    newer = ends[np.append(np.flatnonzero(np.diff(arms)), -1)][arms] - ends
+    rate = np.average(rows["reward"] != 0, weights=1 / rows["chance"]) + 1e-9
+    half_lives = np.maximum(_MEMORY_REWARDS / rate, _MEMORY_SHARE * training.known.rows["impressions"])
+    weights = impressions * training.discounts(table["last"]) * 0.5 ** (newer / half_lives[arms])
+    shares = training.delays.between(table["first"].copy(), table["last"].copy())
+    shares *= (table["examined"] / impressions.clip(1)).clip(0, 1)
+    return training.outcomes_of(table["reward"] / impressions.clip(1), weights, shares)
+
+
+def _usual_scores(
     arms: Ints, scores: Floats, weights: Floats, guesses: Floats, is_logistic: bool
 ) -> tuple[Floats, Floats]:
     """[arm] The score of its mean reward among those who were shown it, and that score's variance.
@@ -39,7 +85,7 @@ def usual_scores(
     return guesses + (found - guesses) * rows / (rows + 1), spread / (rows + 1)
 
 
-def fit_own_terms(
+def _fit(
     keys: Ints, arms: Ints, epochs: Ints, outcomes: Outcomes, errors: Floats, start: OwnTerms, swing: float
 ) -> OwnTerms:
     """A row of the outcomes is an arm in an epoch. `errors` are the variances of each arm's offset."""
@@ -56,7 +102,7 @@ def fit_own_terms(
         evidence = shrinkage.family_evidence(design, posterior, variances, np.zeros(1, np.int64))
         coefficients, (variances, _) = (
             posterior.coefficients,
-            shrinkage.family_variances(evidence, np.zeros(1), 0),
+            shrinkage.family_variances(evidence, np.zeros(1), np.ones(1)),
         )
     own, prior = slice(1, 1 + count), float(used[_OWN, 0])
     return OwnTerms(keys, coefficients[own], 1 / (posterior.information[own] + 1 / prior), prior)

@@ -3,22 +3,50 @@
 import numpy as np
 
 from bandit_worker.bandits.models.effects.design import COMMON
+from bandit_worker.bandits.policies.contextual import exploration_for
 from bandit_worker.columns.kernel import Floats
 from bandit_worker.decision.effects import packed
-from bandit_worker.messages.model import Effect
-from bandit_worker.pipeline.learn.effects.own_terms import OwnTerms
+from bandit_worker.messages.model import ContextModel, Effect
+from bandit_worker.pipeline.learn.effects.own_terms import OwnTerms, exact_own_terms
 from bandit_worker.pipeline.learn.effects.refit import Refit
+from bandit_worker.pipeline.learn.effects.training import Training
 
 _MOST_OWN_TERMS = 20_000
 
 
-def sampled_own_terms(refit: Refit) -> OwnTerms:
-    groups = refit.groups
+def model_of(refit: Refit, training: Training) -> ContextModel:
+    groups, (features, terms) = refit.groups, refit.basis.in_use(refit.terms)
+    levels = refit.intercepts(refit.posterior.coefficients)[groups.starts[-2] :][groups.epoch_of]
+    recent = max(len(levels) // 4, 1)
+    level = training.level + levels[-recent:].sum() / recent
+
+    optimism, exploration = exploration_for(refit.information_by_parameter(), len(groups.keys))
+
+    def with_terms(own: OwnTerms) -> ContextModel:
+        return ContextModel(
+            link="logit" if training.settings.is_logistic else "identity",
+            rule="thompson",
+            intercept=True,
+            features=features,
+            arms=[],
+            terms=[[entry for entry in term if entry] for term in terms.tolist()],
+            arm_features=training.arm_vocabulary.features,
+            effects=_effects(refit, own, level),
+            exploration=exploration,
+            optimism=optimism,
+        )
+
     means, variances = _intercepts(refit)[groups.starts[-3] : groups.starts[-2] - 1].T
-    return OwnTerms(groups.keys, means, variances, float(refit.variances[groups.own_kind, 0]))
+    own = OwnTerms(groups.keys, means, variances, float(refit.variances[groups.own_kind, 0]))
+    if np.isinf(training.state.cutoffs).all() or not (len(training.state.totals) and len(levels)):
+        return with_terms(own)
+    scores = refit.posterior.scores + training.level - levels - means[groups.own_rows]
+    return with_terms(
+        exact_own_terms(refit, training, own, scores, with_terms(own._replace(means=0 * means)))
+    )
 
 
-def published_effects(refit: Refit, own: OwnTerms, level: float) -> list[Effect]:
+def _effects(refit: Refit, own: OwnTerms, level: float) -> list[Effect]:
     """`own` has the sample's arms first, in their order. `level` is added to every score."""
     design, groups, intercepts = refit.design, refit.groups, _intercepts(refit)
     slopes = np.stack([design.split(each)[0] for each in _moments(refit)], axis=1)[..., 1:]
@@ -27,7 +55,8 @@ def published_effects(refit: Refit, own: OwnTerms, level: float) -> list[Effect]
     places, effects = refit.order.argsort(), []
     for start, end in zip(groups.starts[:-2], groups.starts[1:-1], strict=True):
         wide = places[start:end][places[start:end] < design.wide]
-        prior = refit.variances[groups.kinds[end - 1], 1:]
+        # Exploring slopes is of use only where they would be learned.
+        prior = refit.variances[groups.kinds[end - 1], 1:] * (len(wide) == end - start - 1)
         tables = {
             "intercepts": intercepts[start:end],
             "slopes": np.concatenate([slopes[wide], [[0 * prior, prior]]]),

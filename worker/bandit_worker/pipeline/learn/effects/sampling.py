@@ -55,7 +55,8 @@ def latest_rows(state: EffectsState) -> Samples:
     sample = merged([state.sample, *state.new_rows])
     rows = sample.rows
     # A stable sort, so that an impression's clicks stay in order.
-    order = np.lexsort((np.where(rows["clicks"] == WITHDRAWN, 2, rows["clicks"]), rows["draw"]))
+    ranks = np.where(rows["clicks"] == WITHDRAWN, 2, rows["clicks"])
+    order = np.argsort((rows["draw"] * 2**53).astype(np.int64) * 4 + ranks, kind="stable")
     order = order[np.append(np.diff(rows["draw"][order]) != 0, True)[: len(order)]]
     order = order[rows["clicks"][order] != WITHDRAWN]
     return sample.take(order[np.argsort(rows["time"][order], kind="stable")])

@@ -16,10 +16,11 @@ from bandit_worker.messages.model import Feature, NumberFeature
 from bandit_worker.pipeline.learn.effects.vocabulary import Vocabulary
 
 FACTORS = 3
-_FREE_TERMS = 32  # so few cost little, and are kept whatever the evidence
+# So few cost little, and are kept whatever the evidence.
+_FREE_TERMS, _MOST_FREE_TERMS, _FREE_COEFFICIENTS = 24, 40, 240
 _MOST_FURTHER_TERMS, _MOST_NEW_TERMS, _LARGEST_FAMILY = 80, 40, 25
 _MOST_CROSSED, _FEW_CROSSED = 96, 48
-_LEAST_LOG_ODDS, _HEAD_START, _SURE = -2.0, 2.0, 25.0
+_LEAST_LOG_ODDS, _HEAD_START, _SURE = 0.0, 1.0, 25.0
 _CURVE_ORDER = 1.5
 _CODE_BITS, _PART_BITS = 53, 8
 _MIXERS = np.array([0x4CF5AD432745937F, 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D])
@@ -42,9 +43,11 @@ class Basis:
             parts += [2 * column + 2 + (is_number and at > 0) for at in range(len(own))]
         self.codes, self._parts = np.concatenate(codes), np.array(parts)
         """[entry] What tells it from the others, in any vocabulary."""
+        self.relevance = np.zeros(len(self._features) + 1)
+        """[feature, from 1] The chance that it matters alone."""
 
     def with_stored(self, stored: Ints) -> Ints:
-        """Each feature alone, and those of these terms, given by their codes, whose entries are still here."""
+        """Each feature alone, and those terms, given by their codes, whose entries are still here."""
         entries = places_among(self.codes, stored)
         further = entries[(entries >= 0).all(axis=1)]
         alone = np.pad(np.flatnonzero(self._parts % 2 == 0)[:, None], ((0, 0), (0, FACTORS - 1)))
@@ -59,6 +62,19 @@ class Basis:
     def orders(self, terms: Ints) -> Floats:
         parts = self._parts[terms]
         return np.asarray(np.where(parts % 2, _CURVE_ORDER, parts > 0).sum(axis=1))
+
+    def priors(self, terms: Ints) -> Floats:
+        """[term] The chance that its family matters."""
+        columns = self._parts[terms] // 2
+        found = np.where(columns > 0, self.relevance[columns], np.nan)
+        found[:, 0] = self.relevance[columns[:, 0]]
+        of_parents = (np.nanmin(found, axis=1) + np.nanmax(found, axis=1) ** 2) / 2
+        return prior_chances(self.orders(terms), len(self._features), of_parents)
+
+    def note_relevance(self, terms: Ints, chances: Floats) -> None:
+        """From each term's chance of mattering."""
+        is_alone = self.orders(terms) == 1
+        self.relevance[self._parts[terms[is_alone, 0]] // 2] = chances[is_alone]
 
     def names(self, term: Ints) -> list[str]:
         return [self._features[part // 2 - 1].name for part in self._parts[term[::-1]].tolist() if part]
@@ -90,9 +106,10 @@ class Basis:
         groups = 2 * self.families(pool) + is_new
         order = np.lexsort((groups, -odds, -np.where(is_new, odds.clip(max=_SURE), odds)))
         chosen, new_terms = list[int](), 0
+        free = np.clip(_FREE_COEFFICIENTS // design.wide, _FREE_TERMS, _MOST_FREE_TERMS)
         for members in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(pool) else ():
             size, added = len(chosen) + len(members), len(members) * is_new[members[0]]
-            is_wanted = odds[members[0]] > _LEAST_LOG_ODDS or is_alone.sum() + size <= _FREE_TERMS
+            is_wanted = odds[members[0]] > _LEAST_LOG_ODDS or is_alone.sum() + size <= free
             if is_wanted and size <= _MOST_FURTHER_TERMS and new_terms + added <= _MOST_NEW_TERMS:
                 chosen, new_terms = chosen + members.tolist(), new_terms + added
         return np.concatenate([terms[is_alone], pool[chosen]]), np.append(
@@ -144,6 +161,7 @@ class Basis:
         is_best = np.arange(len(order)) - firsts[which] < _LARGEST_FAMILY
         order, which = order[is_best], which[is_best]
         evidence = np.max([np.bincount(which, each[order], len(sizes)) for each in tests], axis=0)
-        evidence = evidence - _LARGEST_FAMILY * np.log(sizes / _LARGEST_FAMILY).clip(0)  # for having been picked
-        priors = prior_chances(self.orders(terms[order]), len(self._features))
-        return terms[order], evidence[which] + special.logit(priors)
+        evidence = evidence - _LARGEST_FAMILY * np.log(sizes / _LARGEST_FAMILY).clip(
+            0
+        )  # for having been picked
+        return terms[order], evidence[which] + special.logit(self.priors(terms[order]))

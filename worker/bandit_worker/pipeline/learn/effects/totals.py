@@ -1,4 +1,4 @@
-"""Each arm's impressions and reward by epoch. A sample has too few rows of one product to tell its own term."""
+"""Each arm's impressions and reward by epoch, since a sample has too few rows of any one product."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from bandit_worker.pipeline.formats.evidence import Samples
 from bandit_worker.pipeline.formats.snapshot import KNOWN_ARM, TOTAL, EffectsState, position_class
 from bandit_worker.pipeline.learn.epochs import widened
 
-MOST_TOTALS = 400_000
+_MOST_TOTALS = 300_000
 _SUMS = np.array([LEAST, GREATEST, SUM, SUM_FLOATS, SUM_FLOATS])
 
 
@@ -45,7 +45,7 @@ def settle(state: EffectsState) -> None:
     while True:
         totals["start"], totals["level"] = widened(totals["start"], totals["level"], state.now + state.ageing)
         totals = combine(totals, _SUMS)
-        if len(totals) <= MOST_TOTALS or len(np.unique(totals["start"])) <= 2:
+        if len(totals) <= _MOST_TOTALS or len(np.unique(totals["start"])) <= 2:
             break
         state.ageing = 2 * state.ageing + MINUTE
     described = [state.arms, *state.new_arms][::-1]
