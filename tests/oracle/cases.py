@@ -48,7 +48,7 @@ class Case:
 
     @property
     def is_contextual(self):
-        return BUILT_IN_POLICIES[self.policy].link is not None
+        return BUILT_IN_POLICIES[self.policy].is_contextual
 
 
 DISTURBANCES = {

@@ -2,11 +2,13 @@
 
 import json
 import random
+from base64 import b64decode
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from bandit_worker import Config, Engine
@@ -25,6 +27,7 @@ from tests.support.traffic import EXPERIMENTS, HOUR, MINUTE, START, encode, gene
 from tests.support.unit_traffic import UNIT_EXPERIMENTS, generate_units, has_a_raw_unit, stored_bytes
 
 NOW_US = 1_800_000_000_000_000
+_DISCOVERING = {"policy": "contextual", "features": {"n": "number", "country": "category"}}
 _RIDGE = {
     "arms": ["a", "b", 3],
     "policy": "lin-ucb",
@@ -185,7 +188,8 @@ def _run_schedule(seed):
     is_contextual, is_shaped = seed % 3 == 0 and not is_by_unit, seed % 4 > 1 and not is_by_unit
     table = SHAPED if is_shaped else {"experiments": UNIT_EXPERIMENTS if is_by_unit else EXPERIMENTS}
     if is_contextual:
-        table = table | {"experiments": table["experiments"] | {"banner": EXPERIMENTS["banner"] | _RIDGE}}
+        model = _DISCOVERING if seed % 27 == 3 else _RIDGE
+        table = table | {"experiments": table["experiments"] | {"banner": EXPERIMENTS["banner"] | model}}
     world = World(seed, Config.from_table(table))
     rng, kafka = world.rng, world.config.kafka
     outage = (START + HOUR, START + HOUR + 30 * MINUTE) if rng.random() < 0.3 else None
@@ -238,7 +242,11 @@ def check_model(config, status, traffic, experiment):
     engine.process(
         *([each for each in traffic.events(stream) if isinstance(each, dict)] for stream in STREAMS)
     )
-    expected = {arm.arm: arm.coefficients for arm in engine.policy(experiment).model.arms}
+    model = engine.policy(experiment).model
+    expected = {arm.arm: arm.coefficients for arm in model.arms}
     (policy,) = [each for each in status["policies"] if each["experiment"] == experiment]
+    for found, effect in zip(policy["model"]["effects"], model.effects, strict=True):
+        numbers = [np.frombuffer(b64decode(each), "<f4") for each in (found["intercepts"], effect.intercepts)]
+        assert numbers[0] == pytest.approx(numbers[1], abs=1e-3)
     for arm in policy["model"]["arms"]:
         assert arm["coefficients"] == pytest.approx(expected[arm["arm"]], abs=1e-8)

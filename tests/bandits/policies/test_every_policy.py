@@ -58,7 +58,9 @@ def test_with_no_data_or_one_arm_there_is_nothing_to_choose(settings):
     assert by_arm(settled({"a": (1, 1)}, **settings)) == {"a": 1}
 
 
-@pytest.mark.parametrize(("policy", "reward"), [each for each in KINDS if BUILT_IN_POLICIES[each[0]].link])
+@pytest.mark.parametrize(
+    ("policy", "reward"), [each for each in KINDS if BUILT_IN_POLICIES[each[0]].is_contextual]
+)
 def test_a_contextual_policy_picks_the_best_arm_for_each_context_also_once_restored(policy, reward):
     """All arms have the same rate overall."""
     winners = {"a": {"age": 20, "device": "phone"}, "b": {"age": 60, "device": "phone"}}
