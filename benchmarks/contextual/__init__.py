@@ -1,0 +1,1 @@
+"""Closed loops in which the best arm depends on the context. docs/contextual.md has the results."""
