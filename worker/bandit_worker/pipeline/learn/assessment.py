@@ -58,21 +58,16 @@ class Assessment:
         self._capped, self._lesson = experiment.capped(), lesson
         self._history = history = self._capped.history
         self._delays = delays = DelayDistribution(history, settings, clocks(settings.goal))
-        self._shown, self._recent = (
-            by_position(history, IMPRESSION_SUMS),
-            recent_parts(delays.shown, delays.last, now),
-        )
+        self._shown = by_position(history, IMPRESSION_SUMS)
+        self._recent = recent_parts(delays.shown, delays.last, now)
         self._context_regrets: Callable[[], Regrets] | None = None
         self._effects = list[list[str]]()
         state, positions = experiment.state, self._shown.shape[2]
         if context := state.context:
-            fit, offered = (
-                ContextLearner(context, settings, delays, now).fit(),
-                lifecycle.while_offered(state.arms, settings),
-            )
-            policy = RegressionPolicy(
-                settings, fit.features, fit.posterior, context.reservoir.values[-MOST_CONTEXTS:]
-            )
+            fit = ContextLearner(context, settings, delays, now).fit()
+            recent = context.reservoir.values[-MOST_CONTEXTS:]
+            policy = RegressionPolicy(settings, fit.features, fit.posterior, recent)
+            offered = lifecycle.while_offered(state.arms, settings)
             self._examination = fit.examination[:positions]
             model = fit.encoder, fit.posterior, settings.is_logistic, fit.examination
             self._context_regrets = partial(Reservoir(context).regrets, *model, offered, delays.shown)

@@ -121,11 +121,8 @@ class Experiment:
         if before.subject != settings.subject:
             state.history, state.started = history.empty_history(len(self)), NEVER
         if settings.is_contextual and not afresh:  # the model keeps the order that it began with
-            self.settings = settings.model_copy(
-                update={"features": before.features, "arm_features": before.arm_features}
-                if settings.discovers
-                else {"features": before.features}
-            )
+            kept = ("features", "arm_features") if settings.discovers else ("features",)
+            self.settings = settings.model_copy(update={key: getattr(before, key) for key in kept})
         self._prepare_model(self.settings or settings, bool(afresh))
         if state.samples:
             state.samples.layouts[settings.features_key] = settings.model_features
@@ -260,16 +257,15 @@ class Experiment:
         )
 
     def refit(self, clocks: comparisons.Clocks, is_backlog: bool) -> bool:
-        """Fit the model of `contextual` again, if that is due."""
+        """For one that `awaits_refit`. Returns whether that was due."""
         state, settings = self.state.effects, self.settings
-        if not (
-            settings and state and schedule.is_refit_due(state, clock := clocks(settings.goal), is_backlog)
-        ):
+        assert state
+        assert settings
+        if not schedule.is_refit_due(state, clock := clocks(settings.goal), is_backlog):
             return False
         capped = self.capped()
-        state.fit = self.fit_effects(
-            state, capped, DelayDistribution(capped.history, settings, clock), is_backlog
-        )
+        delays = DelayDistribution(capped.history, settings, clock)
+        state.fit = self.fit_effects(state, capped, delays, is_backlog)
         return True
 
     def fit_effects(
