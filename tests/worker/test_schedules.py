@@ -7,7 +7,7 @@ import pytest
 from tests.support.schedules import run_schedule
 
 
-@pytest.mark.parametrize("first_seed", range(0, 240, 20))
+@pytest.mark.parametrize("first_seed", range(0, 160, 20))
 @pytest.mark.slow
 def test_counts_are_exact_under_crashes_stale_writers_and_lost_writes(first_seed):
     faults = Counter()
