@@ -21,7 +21,7 @@ SERVING, NEW, DISABLED, UNLISTED, RETIRED, STOPPED = range(6)
 UNSEEN_ARM = np.array([(0, 0, 0, FOREVER, NEVER, NEVER, 0, 0, 0.0, 0.0)], ARM)
 OTHERS = ""
 """The column of a catalogue's arms that are not listed. No arm has this name."""
-OTHERS_KEY = 1
+OTHERS_KEY = -1
 
 
 def among(names: list[str], chosen: Collection[str]) -> Bools:
