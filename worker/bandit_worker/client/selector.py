@@ -192,7 +192,7 @@ class Selector:
                 raise SelectionError(f"impression_id: each part {error}") from None
         rewards, text = connection.rewards, _unit_text(unit)
         click = rewards.click(impression_id, text, reward=reward, click_id=click_id, metric=metric)
-        return self.send([*marks, click])
+        return self.send([*marks, click] if marks else click)
 
     def close(self, timeout_s: float = 10) -> None:
         """Deliver what is queued, and stop following. It also happens when the program exits."""
