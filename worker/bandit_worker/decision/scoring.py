@@ -69,13 +69,14 @@ class Scorer:
         self.effects = effects = Effects(model) if model.effects else None
         self.arms = listed if effects else [arm.arm for arm in model.arms]
         size, arms = self.encoder.size, len(self.arms)
+        self._posterior: Callable[[Floats], tuple[Floats, Floats]]
         if effects:
             self._posterior = partial(effects.moments, arms=effects.of_arms(listed))
         else:
             factors = np.zeros((arms, size, size))
             factors[:, *np.tril_indices(size)] = [arm.factor for arm in model.arms]
             coefficients = np.array([arm.coefficients for arm in model.arms]).reshape(arms, size)
-            self._posterior = partial(regression_moments(coefficients, factors))
+            self._posterior = regression_moments(coefficients, factors)
         is_ucb = model.rule == "ucb"
         self._optimism, self._spread = (
             (model.exploration, 0.0) if is_ucb else (model.optimism, model.exploration)

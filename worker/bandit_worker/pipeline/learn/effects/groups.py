@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bandit_worker.bandits.models.effects.design import Design
+from bandit_worker.bandits.models.effects.design import COMMON, Design
 from bandit_worker.columns.kernel import Floats, Ints
 from bandit_worker.decision.effects import memberships
 from bandit_worker.messages.model import NumberFeature
@@ -26,6 +26,8 @@ class Groups:
         self.epochs, self.epoch_of = np.unique(epochs, return_inverse=True)
         self.own_kind = 1 + 2 * len(vocabulary.features)
         self.epoch_kind = self.own_kind + 1
+        self.tells_apart = ~np.isin(np.arange(self.epoch_kind + 1), (COMMON, self.epoch_kind))
+        """[kind] Whether it can change the order of the arms."""
 
         kinds, codes = [np.zeros(1, np.int64)], [np.zeros(1, np.int64)]
         for column, feature in enumerate(vocabulary.features):

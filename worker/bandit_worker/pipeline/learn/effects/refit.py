@@ -3,7 +3,6 @@
 import numpy as np
 
 from bandit_worker.bandits.models.effects import drift, fitting, shrinkage
-from bandit_worker.bandits.models.effects.design import COMMON
 from bandit_worker.bandits.models.effects.fitting import Outcomes
 from bandit_worker.bandits.models.position_bias import click_ratios, is_significant
 from bandit_worker.bandits.models.regression import predict
@@ -68,9 +67,10 @@ class Refit:
     def find_change(self, since: int, until: int) -> drift.Change | None:
         """Among the rows before `until`. `since` is the first row after the last change."""
         groups, posterior, outcomes = self.groups, self.posterior, self.outcomes
-        is_tested = ~np.isin(np.arange(groups.epoch_kind + 1), (COMMON, groups.epoch_kind))
         residuals, weights = (each[:until] for each in outcomes.derivatives(posterior.scores))
-        if change := drift.find_change(self.design.take(np.s_[:until]), residuals, weights, is_tested):
+        if change := drift.find_change(
+            self.design.take(np.s_[:until]), residuals, weights, groups.tells_apart
+        ):
             return change
         firsts = groups.epoch_of.searchsorted(np.arange(len(groups.epochs)))
         epochs = np.s_[groups.starts[-2] : groups.starts[-2] + firsts.searchsorted(until)]
@@ -90,14 +90,13 @@ class Refit:
     def information_by_parameter(self) -> float:
         """Of the data, for each effective parameter (MacKay, 1992) that tells arms apart."""
         design, information = self.design, self.posterior.information
-        is_own = ~np.isin(np.arange(len(self.variances)), (COMMON, self.groups.epoch_kind))
-        learned = information * design.spread(self.variances * is_own[:, None])
+        learned = information * design.spread(self.variances * self.groups.tells_apart[:, None])
         return float(information[0] / (1 + (learned / (1 + learned)).sum()))
 
     def effects(self) -> list[list[str]]:
         """The context's features, alone or together, that probably tell some arms apart."""
         design, posterior = self.design, self.posterior
-        is_own = ~np.isin(design.kinds[: design.wide], (COMMON, self.groups.epoch_kind))
+        is_own = self.groups.tells_apart[design.kinds[: design.wide]]
         coefficients, information = (
             design.split(each)[0][is_own] for each in (posterior.coefficients, posterior.information)
         )
@@ -106,7 +105,7 @@ class Refit:
         excess = np.bincount(
             self._families, (coefficients**2 * information - 2 * learned / (1 + learned)).sum(axis=0)
         )
-        is_sure = self.chances[COMMON + 1 : self.groups.epoch_kind].max(axis=0) > 0.9
+        is_sure = self.chances[self.groups.tells_apart].max(axis=0) > 0.9
         terms = self.terms[1:][(is_sure | (excess > _CLEAR_EXCESS))[self._families[1:]]]
         found = (tuple(self.basis.names(term)) for term in terms)
         return list(map(list, sorted(set(found), key=lambda names: (len(names), names))))
